@@ -1,0 +1,1 @@
+"""The service: API, relay, configuration, state, admin routes and the command line."""

@@ -1,0 +1,42 @@
+"""The two kinds of failure that are reported in words, without a traceback."""
+
+import msgspec
+
+
+class UsageError(Exception):
+    """The operator's input is wrong. The message names the cause and, if it can, the fix."""
+
+
+class ApiError(Exception):
+    """A request that the gateway answers itself, in the shape of an OpenAI error."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        retry_after: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+        self.retry_after = retry_after  # seconds
+
+    @property
+    def kind(self) -> str:
+        if self.status >= 500:
+            return "server_error"
+        return _KINDS.get(self.status, "invalid_request_error")
+
+    @property
+    def body(self) -> bytes:
+        # The message may quote a client's text, lone surrogates and all.
+        message = str(self).encode(errors="backslashreplace").decode()
+        error = {"message": message, "type": self.kind, "param": self.param, "code": self.code}
+        return msgspec.json.encode({"error": error})
+
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -1,0 +1,1 @@
+"""Load tests and benchmarks. Run each with `python -m loadtests.NAME`."""

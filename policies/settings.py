@@ -1,0 +1,51 @@
+"""An engine's setting: how it speculates, if at all."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+PLAIN = "plain"
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """A vLLM speculative config as a hashable value. The default is a plain engine."""
+
+    method: str = PLAIN
+    length: int = 0  # `num_speculative_tokens`; 0 where the config leaves it to vLLM
+    drafter: str | None = None  # the draft checkpoint
+    options: str = "{}"  # every other key, as JSON with sorted keys
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any] | None) -> Self:
+        if not config:
+            return cls()
+        options = dict(config)
+        return cls(
+            method=options.pop("method"),
+            length=options.pop("num_speculative_tokens", None) or 0,
+            drafter=options.pop("model", None),
+            options=json.dumps(options, sort_keys=True),
+        )
+
+    def to_config(self) -> dict[str, Any] | None:
+        """The value of `--speculative-config`, or None for a plain engine."""
+        if not self.speculates:
+            return None
+        config: dict[str, Any] = {"method": self.method}
+        if self.drafter:
+            config["model"] = self.drafter
+        if self.length:
+            config["num_speculative_tokens"] = self.length
+        options: dict[str, Any] = json.loads(self.options)
+        return config | options
+
+    @property
+    def speculates(self) -> bool:
+        return self.method != PLAIN
+
+    @property
+    def label(self) -> str:
+        """A short name for people, such as `dflash-7`. Two settings may share one."""
+        return f"{self.method}-{self.length}" if self.length else self.method
