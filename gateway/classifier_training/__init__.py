@@ -1,0 +1,1 @@
+"""Trains the classifier's weights. Needs the `classifier` extra, and no torch."""

@@ -1,0 +1,176 @@
+"""Logistic regression, one group of the model's columns at a time.
+
+A token's score is a linear function of its embedding plus a term of its own, and the two fold
+into one table. Training starts from given weights and penalises the distance from them, so a
+few rows adjust a model without wiping out what it knew.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+from sentencepiece import SentencePieceProcessor
+
+from gateway.jsonl import Row
+from policies.classifier import model
+from policies.classifier.features import GRAMS, SHAPES, extract, pooling
+from policies.classifier.model import COLUMNS, Weights
+from policies.classifier.prompts import read_prompt
+from policies.workloads import TOOL_USE, WORKLOADS
+
+Floats = NDArray[np.float32]
+Matrix = sparse.csr_array
+
+_ITERATIONS = 80
+_UNMARKED = 0.1  # the weight of a row that doesn't say whether it copies; most requests don't
+
+
+@dataclass(frozen=True, slots=True)
+class Freedom:
+    """How far each kind of weight may move: the standard deviation of its prior."""
+
+    embedding: float = 8.0
+    token: float = 2.0
+    gram: float = 3.0
+    shape: float = 2.0
+
+
+def train(
+    rows: Sequence[Row],
+    tokenizer: SentencePieceProcessor,
+    embeddings: Floats,
+    start: Weights | None = None,
+    freedom: Freedom = Freedom(),  # noqa: B008  # frozen
+) -> Weights:
+    """Fit weights to rows that each have a built-in workload, from `start` or from nothing."""
+    prompts = [read_prompt(row.request) for row in rows]
+    latest = _matrix([p.latest or p.system for p in prompts], tokenizer, model.LATEST_BYTES)
+    earlier = _matrix([p.earlier for p in prompts], tokenizer, model.CONTEXT_BYTES)
+    system = _matrix([p.system for p in prompts], tokenizer, model.CONTEXT_BYTES)
+    tables = _Tables(embeddings, start, freedom)
+    shares = _shares(rows)
+    by_text = np.array([prompt.workload is None for prompt in prompts])
+    follows = np.array([bool(prompt.earlier) for prompt in prompts])
+    has_system = np.array([bool(prompt.system) for prompt in prompts])
+    workloads = np.array([WORKLOADS.index(str(row.workload)) for row in rows])
+
+    tables.fit([model.FOLLOW_UP], latest, follows, shares)
+    weights = [model.earlier_weight(odds) for odds in tables.score(latest)[:, model.FOLLOW_UP]]
+    turns = latest + sparse.diags_array(np.array(weights, np.float32)) @ earlier
+    whole = turns + model.SYSTEM_WEIGHT * system
+
+    uses_tools = workloads == WORKLOADS.index(TOOL_USE)
+    tables.fit([model.DESCRIBES_TOOLS], system, uses_tools, shares * (by_text & has_system))
+    # Where the system prompt settles it, the user's turn says nothing about tools.
+    settled = has_system & uses_tools & (tables.score(system)[:, model.DESCRIBES_TOOLS] > 0)
+    tables.fit(list(range(len(WORKLOADS))), whole, workloads, shares * (by_text & ~settled))
+
+    foreign = np.array([not (row.lang or "").lower().startswith("en") for row in rows])
+    tables.fit([model.NON_ENGLISH], turns, foreign, shares * [bool(row.lang) for row in rows])
+    if any(copies := np.array([bool(row.copies) for row in rows])):
+        marked = [_UNMARKED if row.copies is None else 1.0 for row in rows]
+        tables.fit([model.COPIES], whole, copies, shares * marked)
+    return tables.fold()
+
+
+def _shares(rows: Sequence[Row]) -> Floats:
+    """Row weights with a mean of 1, under which a large source doesn't drown the small ones."""
+    sizes = Counter((row.source, row.workload) for row in rows)
+    shares = np.array([sizes[row.source, row.workload] ** -0.5 for row in rows], np.float32)
+    return shares / shares.mean()
+
+
+def _matrix(texts: Sequence[str], tokenizer: SentencePieceProcessor, size: int) -> Matrix:
+    """A row for each text, over the columns of tokens, then grams, then shapes."""
+    vocabulary = tokenizer.vocab_size()
+    columns, values = [np.empty(0, np.int32)], [np.empty(0, np.float32)]
+    ends = [0]
+    for text in texts:
+        count = 0
+        if text:
+            found = extract(text, tokenizer, size)
+            shapes = found.shapes.nonzero()[0]
+            indices = (found.tokens, vocabulary + found.grams, vocabulary + GRAMS + shapes)
+            columns.append(np.concatenate(indices, dtype=np.int32))
+            values += [np.full(len(ids), pooling(len(ids)), np.float32) for ids in indices[:2]]
+            values.append(found.shapes[shapes])
+            count = len(columns[-1])
+        ends.append(ends[-1] + count)
+    shape = (len(texts), vocabulary + GRAMS + SHAPES)
+    return Matrix((np.concatenate(values), np.concatenate(columns), ends), shape=shape)
+
+
+class _Tables:
+    """The weights in training, as one table with a row for each column of `_matrix`."""
+
+    def __init__(self, embeddings: Floats, start: Weights | None, freedom: Freedom) -> None:
+        self._embeddings = embeddings
+        self._embedding_freedom = freedom.embedding
+        self._freedom = np.repeat(
+            np.array([freedom.token, freedom.gram, freedom.shape], np.float32),
+            [len(embeddings), GRAMS, SHAPES],
+        )
+        self._table = np.zeros((len(self._freedom), COLUMNS), np.float32)
+        self._bias = np.zeros(COLUMNS, np.float32)
+        if start:
+            self._table[:] = np.vstack(
+                [start.tokens * start.token_scale, start.grams, start.shapes]
+            )
+            self._bias[:] = start.bias
+
+    def score(self, texts: Matrix) -> Floats:
+        return np.asarray(texts @ self._table + self._bias, np.float32)
+
+    def fit(
+        self, columns: list[int], texts: Matrix, truth: NDArray[np.generic], shares: Floats
+    ) -> None:
+        """Fit one column of log-odds, or several of a softmax, to the rows that have a share."""
+        if not len(rows := shares.nonzero()[0]):
+            return
+        texts = texts[rows]
+        vocabulary = len(self._embeddings)
+        used = np.unique(texts.indices)
+        own = texts[:, used] @ sparse.diags_array(self._freedom[used])
+        embedded = texts[:, :vocabulary] @ self._embeddings * self._embedding_freedom
+        dense = np.hstack([embedded, np.ones((len(rows), 1))], dtype=np.float32)
+        offsets = self.score(texts)[:, columns]
+        found = _regress(own, dense, offsets, truth[rows].astype(np.intp), shares[rows])
+        self._table[np.ix_(used, columns)] += found[: len(used)] * self._freedom[used, None]
+        head = found[len(used) : -1] * self._embedding_freedom
+        self._table[:vocabulary, columns] += self._embeddings @ head
+        self._bias[columns] += found[-1]
+
+    def fold(self) -> Weights:
+        vocabulary = len(self._embeddings)
+        tokens, grams, shapes = np.split(self._table, [vocabulary, vocabulary + GRAMS])
+        scale = np.maximum(np.abs(tokens).max(0), 1e-6) / 127
+        return Weights(np.rint(tokens / scale).astype(np.int8), scale, grams, shapes, self._bias)
+
+
+def _regress(
+    own: Matrix, dense: Floats, offsets: Floats, truth: NDArray[np.intp], shares: Floats
+) -> Floats:
+    """The most likely weights of the sparse and then the dense features, under a unit prior."""
+    count, outputs = own.shape[1], offsets.shape[1]
+    rows = np.arange(len(truth))
+
+    def loss(flat: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        weights = flat.reshape(-1, outputs).astype(np.float32)
+        logits = offsets + own @ weights[:count] + dense @ weights[count:]
+        if outputs == 1:
+            logits = np.hstack([np.zeros_like(logits), logits])
+        logs = log_softmax(logits.astype(np.float64), axis=1)
+        errors = np.exp(logs)
+        errors[rows, truth] -= 1
+        errors = (errors[:, -outputs:] * shares[:, None]).astype(np.float32)
+        gradient = np.vstack([own.T @ errors, dense.T @ errors])
+        return flat @ flat / 2 - shares @ logs[rows, truth], flat + gradient.ravel()
+
+    zeros = np.zeros((count + dense.shape[1]) * outputs)
+    best = minimize(loss, zeros, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS})
+    return best.x.reshape(-1, outputs).astype(np.float32)

@@ -1,0 +1,99 @@
+"""Reads users' JSON Lines of requests, bare or labelled."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gateway.errors import UsageError
+from policies.workloads import canonical_name
+
+MAX_LINE = 64 * 2**20  # characters
+_PROMPT_FIELDS = ("messages", "prompt", "input")
+_WRAPPERS = ("request", "body")  # the second is that of OpenAI's batch files
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """A request, and whatever labels its line gave it."""
+
+    line: int  # from 1
+    request: dict[str, Any]
+    workload: str | None = None
+    source: str | None = None
+    lang: str | None = None
+    copies: bool | None = None
+
+
+def read_rows(path: Path | str) -> Iterator[Row]:
+    """Yield a row for each line that is not blank. `-` is standard input.
+
+    The first bad line raises a UsageError that gives its number.
+    """
+    is_stdin = str(path) == "-"
+    name = "standard input" if is_stdin else str(path)
+    try:
+        with nullcontext(sys.stdin.buffer) if is_stdin else Path(path).open("rb") as file:
+            for number, line in enumerate(_lines(file), 1):
+                try:
+                    row = _parse(number, line)
+                except ValueError as error:
+                    raise UsageError(f"{name}, line {number}: {error}") from None
+                if row:
+                    yield row
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise UsageError(f"{name} is damaged: {error}") from None
+
+
+def _lines(file: BinaryIO) -> Iterator[str]:
+    buffered = io.BufferedReader(file)  # type: ignore[type-var]
+    encoding = json.detect_encoding(buffered.peek(4)[:4])
+    # Undecodable bytes become surrogates, so that the error can name their line.
+    text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
+    try:
+        yield from iter(lambda: text.readline(MAX_LINE + 1), "")
+    finally:
+        if not file.closed:
+            text.detach().detach()  # closing is for whoever opened the file
+
+
+def _parse(number: int, line: str) -> Row | None:
+    if len(line) > MAX_LINE:
+        raise ValueError(f"longer than {MAX_LINE:,} characters")
+    # Files joined with `cat` have byte order marks in the middle.
+    if not (line := line.removeprefix("\ufeff").rstrip()):
+        return None
+    value = _decode(line)
+    if not isinstance(value, dict):
+        raise ValueError("expected one JSON object a line")
+    request = next((value[name] for name in _WRAPPERS if name in value), value)
+    if not isinstance(request, dict) or not any(name in request for name in _PROMPT_FIELDS):
+        raise ValueError('expected a request with "messages", "prompt" or "input"')
+    if not isinstance(request.get("messages", []), list):
+        raise ValueError('"messages" must be a list')
+    labels = {name: value.pop(name, None) for name in ("workload", "source", "lang")}
+    for name, label in labels.items():
+        if not isinstance(label, str | None):
+            raise ValueError(f'"{name}" must be a string')
+    if not isinstance(copies := value.pop("copies", None), bool | None):
+        raise ValueError('"copies" must be true or false')
+    workload = canonical_name(labels["workload"] or "") or None
+    return Row(number, request, workload, labels["source"], labels["lang"], copies)
+
+
+def _decode(line: str) -> Any:
+    try:
+        line.encode()
+        return json.loads(line)
+    except UnicodeEncodeError:
+        raise ValueError("not UTF-8 text; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error.msg} (column {error.colno})") from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
