@@ -12,6 +12,8 @@ from gateway.errors import UsageError
 COMMANDS = [
     "serve",
     "check",
+    "classify",
+    "train-classifier",
 ]
 
 
@@ -19,7 +21,8 @@ def build_app(names: list[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_options)
     for name in names:
-        app.command(name)(getattr(import_module(f"gateway.commands.{name}"), name))
+        function = name.replace("-", "_")
+        app.command(name)(getattr(import_module(f"gateway.commands.{function}"), function))
     return app
 
 
