@@ -1,0 +1,136 @@
+"""What is running on one engine, and how much more it can take."""
+
+from math import inf
+
+from policies.pool import Engine
+from policies.requests import Reading
+
+_REFRESH = 0.1  # seconds for which the count of other replicas' requests may be stale
+_KV_FULL = 0.9  # above this, a queue is put down to the KV cache and not to the batch limit
+_CONFIRMATIONS = 3  # of a queue, before a limit is believed: a burst of prefills queues briefly too
+_QUEUED_STEPS = 8  # a wait of this many steps is a queue
+_RETEST = 30  # readings without a queue, after which a learned limit is raised a little
+
+
+class Load:
+    """Running sums over one engine's requests. Their differences give any request's averages."""
+
+    def __init__(self, engine: Engine, cache: int, now: float) -> None:
+        self.engine = engine
+        self.sequences = 0  # from this process
+        self.context = 0.0  # tokens that those sequences hold, halfway through their answers
+        self.unseen = 0  # sequences from clients that bypass the gateway
+        self.limit: float = engine.batch_limit or inf  # sequences
+        self.kv_tokens: float = engine.kv_capacity or inf  # the `context` that fills the KV cache
+
+        self.cache = cache  # names this run's prefix cache
+        self.cache_size: float = engine.kv_capacity or inf
+        self.written = 0.0  # tokens ever put into it
+        self.hit_rate = 1.0  # cached tokens reported, over those expected
+
+        self.batch_seconds = 0.0
+        self.own_seconds = 0.0
+        self.context_seconds = 0.0
+        self.prefilled = 0.0  # tokens
+
+        self._summed_at = now
+        self._burst = 0
+        self._burst_view = (-inf, 0)
+        self._surplus = [0] * _CONFIRMATIONS
+        self._queues: list[float] = []
+        self._calm = 0
+
+    @property
+    def total(self) -> int:
+        """Sequences running or waiting, whoever sent them."""
+        return self.sequences + self.engine.elsewhere + self.unseen
+
+    def anticipated(self, peers: float, now: float) -> float:
+        """`total`, supposing that `peers` other replicas have lately chosen as this one has."""
+        since, elsewhere = self._burst_view
+        if now - since < _REFRESH and elsewhere == self.engine.elsewhere:
+            return self.total + peers * self._burst
+        return self.total
+
+    def slots(self, total: float, context: float) -> float:
+        """How many of `total` sequences, holding `context` tokens, can run at once."""
+        if context > self.kv_tokens:
+            return min(self.limit, max(total * self.kv_tokens / context, 1.0))
+        return self.limit
+
+    def advance(self, now: float) -> None:
+        seconds = now - self._summed_at
+        self._summed_at = now
+        if self.sequences and seconds > 0:
+            total = self.total
+            each = self.context / self.sequences
+            slots = self.slots(total, each * total)
+            running = total if total < slots else slots
+            self.batch_seconds += running * seconds
+            self.own_seconds += self.sequences * running / total * seconds
+            self.context_seconds += each * running * seconds
+
+    def enter(self, sequences: int, context: float, prefill: float, now: float) -> None:
+        self.advance(now)
+        self.engine.in_flight += 1
+        self.sequences += sequences
+        self.context += context
+        self.prefilled += prefill
+        since, elsewhere = self._burst_view
+        if now - since >= _REFRESH or elsewhere != self.engine.elsewhere:
+            self._burst, self._burst_view = 0, (now, self.engine.elsewhere)
+        self._burst += sequences
+
+    def leave(self, sequences: int, context: float, now: float) -> None:
+        self.advance(now)
+        self.engine.in_flight -= 1
+        self.sequences -= sequences
+        self.context = self.context - context if self.sequences else 0.0
+
+    def read(self, reading: Reading, now: float) -> None:
+        self.advance(now)
+        # Gauges lag and can freeze, so only a lasting surplus on a working engine counts.
+        surplus = reading.running + reading.waiting - self.sequences - self.engine.elsewhere
+        self._surplus = [*self._surplus[1:], max(surplus, 0) if reading.generated else 0]
+        self.unseen = min(self._surplus)
+        self._read_kv(reading)
+        if self.engine.batch_limit:
+            self.limit = self.engine.batch_limit
+        elif reading.waiting and reading.running and reading.kv_usage < _KV_FULL:
+            self._note_queue(reading.running, slack=0.02)
+        else:
+            self._queues.clear()
+            self._calm += 1
+            if self._calm % _RETEST == 0:
+                self.limit *= 1.05
+        self.limit = max(self.limit, self.engine.batch_limit or reading.running)
+
+    def note_wait(self, ahead: int, steps_waited: float) -> None:
+        """Learn the batch limit from a request that found `ahead` sequences on the engine."""
+        if self.engine.batch_limit:
+            return
+        if steps_waited > _QUEUED_STEPS:
+            if 0 < ahead < self.limit and self.context < _KV_FULL * self.kv_tokens:
+                self._note_queue(ahead, slack=1.0)
+        elif ahead >= self.limit and steps_waited < 1:
+            self.limit += 0.25  # it may only have been lucky
+        elif self._queues and ahead >= self._queues[-1]:
+            self._queues.clear()
+
+    def _note_queue(self, running: float, slack: float) -> None:
+        self._calm = 0
+        self._queues = queues = [*self._queues[1 - _CONFIRMATIONS :], running]
+        if len(queues) == _CONFIRMATIONS and max(queues) <= min(queues) * (1 + slack):
+            self.limit = min(queues)
+
+    def _read_kv(self, reading: Reading) -> None:
+        capacity = self.engine.kv_capacity or reading.kv_capacity
+        if capacity:
+            self.cache_size = capacity
+            if self.kv_tokens == inf:
+                self.kv_tokens = capacity
+        if reading.kv_usage > 0.3 and self.sequences and reading.running:
+            # Measured in the gateway's own estimate of tokens, so shared prefixes cancel out.
+            full = self.context / self.sequences * reading.running / reading.kv_usage
+            known = self.kv_tokens < inf
+            self.kv_tokens = max(0.7 * self.kv_tokens + 0.3 * full if known else full, 1.0)

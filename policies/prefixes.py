@@ -1,0 +1,208 @@
+"""A prompt's size and the hashes of its starts, without a tokenizer.
+
+Two rules. A hash depends only on what comes before its cut, so a later turn repeats the hashes of
+an earlier one. And the work is bounded: long texts are sampled, and of a long conversation only the
+first and last turns are hashed, with the size so far standing in for those between. A false match
+costs one prefill; it never changes an answer.
+"""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+from zlib import crc32
+
+import msgspec
+
+MAX_PREFIXES = 32
+
+_BYTES_PER_TOKEN = 4  # the usual figure for English
+_MEDIA_BYTES = 1024  # an image or a sound counts as 256 tokens, the least that models spend on one
+_SAMPLE = 96  # characters hashed from each of the start, the body and the end of a long text
+_HEAD = 2  # leading messages, always hashed: the system prompt and the first question
+_TURNS = 3  # earlier ends of the conversation that are hashed
+_LOOKBACK = 128  # messages searched for those ends
+_TOOL_SAMPLES = 6
+_MAX_DEPTH = 4  # of content inside content
+
+# Where a bare prompt is cut, in characters. The grid is fixed so that a longer prompt repeats it.
+_PROMPT_CUTS = (64, 128, 256, 512, *(int(1024 * 1.5**step) for step in range(22)))
+# Where a leading message is cut, to find a shared document that is followed by differing questions.
+_MESSAGE_CUTS = tuple(2048 * 3**step for step in range(7))
+
+Cuts = list[tuple[int, int]]  # (hash, bytes up to the cut)
+
+
+def measure_prompt(body: Mapping[str, Any]) -> tuple[int, tuple[tuple[int, int], ...]]:
+    """Estimate the tokens of a chat, completions, responses or messages body, and hash its starts.
+
+    Never raises: whatever has an unexpected shape counts for nothing.
+    """
+    cuts: Cuts = []
+    digest, size = crc32(_encode(body.get("model"))), 0
+    if salt := body.get("cache_salt"):  # vLLM shares no cache between salts
+        digest = crc32(_encode(salt), digest)
+    tools = body.get("tools") or body.get("functions")
+    if type(tools) is list:
+        digest, size = _measure_tools(tools, digest)
+        cuts.append((digest, size))
+    if system := body.get("system") or body.get("instructions"):
+        digest, size = _add_leading(system, digest, size, cuts)
+    messages = body.get("messages") or body.get("input")
+    if type(messages) is list:
+        size = _add_messages(messages, digest, size, cuts)
+    elif type(messages) is str:
+        size = _add_leading(messages, digest, size, cuts)[1]
+    else:
+        size += _add_prompt(body.get("prompt"), digest, size, cuts)
+    prefixes = [(digest, size // _BYTES_PER_TOKEN) for digest, size in cuts[-MAX_PREFIXES:]]
+    return -(-size // _BYTES_PER_TOKEN), tuple(prefixes)
+
+
+def _measure_tools(tools: list[Any], digest: int) -> tuple[int, int]:
+    sampled = tools[:: len(tools) // _TOOL_SAMPLES + 1]
+    encoded = _encode(sampled)
+    size = len(encoded) * len(tools) // len(sampled)
+    return crc32(encoded[:8192], digest ^ size & 0xFFFFFFFF), size
+
+
+def _add_leading(message: Any, digest: int, size: int, cuts: Cuts) -> tuple[int, int]:
+    text, own = _text(message), _size(message)
+    if len(text) > _MESSAGE_CUTS[0]:
+        _cut_text(text, _MESSAGE_CUTS, digest, size, cuts)
+    size += own
+    digest = _hash(text, digest + size)
+    cuts.append((digest, size))
+    return digest, size
+
+
+def _add_messages(messages: list[Any], digest: int, size: int, cuts: Cuts) -> int:
+    for message in messages[:_HEAD]:
+        digest, size = _add_leading(message, digest, size, cuts)
+    rest = messages[_HEAD:]
+    if not rest:
+        return size
+    sizes = [
+        len(text)
+        if type(message) is dict
+        and len(message) == 2
+        and type(text := message.get("content")) is str
+        and text.isascii()
+        else _size(message)
+        for message in rest
+    ]
+    totals = list(accumulate(sizes, initial=size))
+    for end in _turn_ends(rest):
+        cuts.append((_hash(_text(rest[end - 1]), digest + totals[end]), totals[end]))
+    return totals[-1]
+
+
+def _turn_ends(messages: list[Any]) -> list[int]:
+    """How many of the messages this request holds, and how many the last few before it held."""
+    ends = [len(messages)]
+    answer_follows = False
+    for index in range(len(messages) - 1, max(len(messages) - _LOOKBACK, 0) - 1, -1):
+        is_answer = _is_answer(messages[index])
+        if answer_follows and not is_answer:
+            ends.append(index + 1)
+            if len(ends) > _TURNS:
+                break
+        answer_follows = is_answer
+    return ends[::-1]
+
+
+def _is_answer(message: Any) -> bool:
+    return type(message) is dict and (
+        message.get("role") == "assistant" or message.get("type") in ("function_call", "reasoning")
+    )
+
+
+def _add_prompt(prompt: Any, digest: int, size: int, cuts: Cuts) -> int:
+    """Cut a completion's prompt. Of several prompts, the first stands for each."""
+    if type(prompt) is list and prompt and type(prompt[0]) in (str, list):
+        prompt = prompt[0]
+    if type(prompt) is str:
+        _cut_text(prompt, _PROMPT_CUTS, digest, size, cuts)
+        return _size(prompt)
+    if type(prompt) is not list:
+        return 0
+    for cut in _PROMPT_CUTS:
+        tokens = cut // _BYTES_PER_TOKEN
+        if tokens > len(prompt):
+            break
+        digest = crc32(_encode(prompt[tokens - 16 : tokens]), digest)
+        cuts.append((digest, size + cut))
+    return len(prompt) * _BYTES_PER_TOKEN
+
+
+def _cut_text(text: str, grid: tuple[int, ...], digest: int, size: int, cuts: Cuts) -> None:
+    width = _size(text) / max(len(text), 1)
+    start = 0
+    for cut in grid:
+        if cut >= len(text):
+            break
+        sample = text[start : start + _SAMPLE] + text[max(cut - _SAMPLE, 0) : cut]
+        digest = crc32(sample.encode(errors="replace"), digest)
+        cuts.append((digest, size + int(cut * width)))
+        start = cut
+
+
+def _hash(text: str, seed: int) -> int:
+    if len(text) > 16 * _SAMPLE:
+        text = text[:_SAMPLE] + text[:: len(text) // _SAMPLE] + text[-_SAMPLE:]
+    return crc32(text.encode(errors="replace"), seed & 0xFFFFFFFF)
+
+
+def _size(value: Any, depth: int = 0) -> int:
+    """About how many bytes of UTF-8 a message, a part or a text puts into the prompt."""
+    kind = type(value)
+    if kind is str:
+        if value.isascii():
+            return len(value)
+        sample = value[:: len(value) // _SAMPLE + 1]
+        return len(value) * len(sample.encode(errors="replace")) // len(sample)
+    if depth > _MAX_DEPTH:
+        return 0
+    if kind is list:
+        return sum([_size(item, depth + 1) for item in value])
+    if kind is not dict:
+        return 0
+    inner = _inner(value)
+    size = _MEDIA_BYTES if inner is None and _media(value) else _size(inner, depth + 1)
+    if calls := value.get("tool_calls") or value.get("input"):
+        size += len(_encode(calls))
+    return size
+
+
+def _text(value: Any) -> str:
+    """The text that tells a message from others."""
+    for _ in range(_MAX_DEPTH):
+        if type(value) is dict:
+            value = _inner(value) or _media(value)
+        if type(value) is list and value:
+            if len(value) > 1:
+                return _text_of_parts(value)
+            value = value[0]
+        if type(value) is str:
+            return value
+    return ""
+
+
+def _text_of_parts(parts: list[Any]) -> str:
+    texts = [_inner(part) or _media(part) for part in parts[:8] if type(part) is dict]
+    return "".join([text[:8192] for text in texts if type(text) is str])
+
+
+def _inner(item: dict[str, Any]) -> Any:
+    return item.get("content") or item.get("text") or item.get("output") or item.get("arguments")
+
+
+def _media(part: dict[str, Any]) -> Any:
+    media = part.get("image_url") or part.get("source") or part.get("input_audio")
+    return media.get("url") or media.get("data") if type(media) is dict else media
+
+
+def _encode(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except (ValueError, TypeError, OverflowError, RecursionError):  # lone surrogates, deep nesting
+        return b""
