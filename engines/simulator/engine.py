@@ -1,0 +1,272 @@
+"""One simulated engine: continuous batching, a queue, a KV cache and speculative steps.
+
+It has no clock. In real time, call `step`, wait for its duration, and hand out its tokens. In
+virtual time, `begin` a run of steps in which nothing starts or ends, and `complete` it; a step is a
+run of one.
+"""
+
+from collections import deque
+from heapq import heapify, heappop, heappush
+from itertools import count
+from math import ceil, sqrt
+from typing import Any
+
+import numpy as np
+
+from engines.simulator.cache import PrefixCache
+from engines.simulator.profiles import Profile
+from engines.simulator.sequences import Counters, Job, Sequence, Step, to_acceptance
+from engines.simulator.tapes import STEPS, Tape, tape
+from policies.workloads import Label
+
+
+class SimulatedEngine:
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.slowdown = 1.0  # set it to make every step that many times as long
+        self.health = 1.0  # set it to scale acceptance at every position: 0.1 is a collapse
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.cache = PrefixCache()
+        self.context = 0.0  # tokens that the running sequences hold
+        self.drafted = 0.0  # draft tokens in a step
+
+        self._length, self._planned_health = profile.length_at(1), self.health
+        self._tapes: dict[tuple[Label, int], Tape] = {}
+        self._growth = 0.0  # tokens made in a step
+        self._steps = 0
+        self._endings: list[tuple[int, int, Sequence]] = []  # a heap, by last step
+        self._serials = count()
+        self._prefilling: list[Sequence] = []
+        self._run_start = self._run_step = self._run_rise = 0.0
+        self._run_steps = 0
+
+        self._tally = np.zeros(profile.length + 2, dtype=np.int64)
+        self._prompt_tokens = self._cached_tokens = self._generated = 0
+        self._finished = self._preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    @property
+    def kv_used(self) -> float:
+        return self.context - self.cache.shared
+
+    def submit(self, job: Job, now: float, owner: Any = None) -> Sequence:
+        sequence = Sequence(job, now, np.zeros(len(self._tally), dtype=np.int64), owner)
+        self.waiting.append(sequence)
+        return sequence
+
+    def abort(self, sequence: Sequence) -> None:
+        """Drop a sequence between steps. One that has already ended is left alone."""
+        if sequence in self.running:
+            self._stop(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def step(self, now: float) -> Step:
+        """Take one step that starts at `now`."""
+        if not self.busy:
+            return Step(0.0, [])
+        end = self.begin(now, most=1)
+        before = [(sequence, sequence.generated) for sequence in self.running]
+        self.complete()
+        self._settle_all()
+        return Step(end - now, [(seq, seq.generated - made) for seq, made in before])
+
+    def begin(self, now: float, most: int = 1 << 30) -> float:
+        """Start a run on a busy engine, and return when it will end."""
+        profile = self.profile
+        preempted = self.kv_used + self._growth > profile.kv_capacity and self._preempt()
+        prefill = self._admit(now) if self.waiting and not preempted else 0
+        length = profile.length_at(len(self.running))
+        if length != self._length or self.health != self._planned_health:
+            self._replan(length)
+        cost = profile.step_cost(self._length)
+        self._run_start = now
+        self._run_rise = self.slowdown * profile.context_time * self._growth
+        self._run_step = self.slowdown * (
+            cost.fixed
+            + profile.token_time * len(self._endings)
+            + cost.draft_token * self.drafted
+            + profile.context_time * self.context
+            + profile.prefill_time_per_token * prefill
+        )
+        self._run_steps = 1
+        if not self._prefilling:
+            room = int((profile.kv_capacity - self.kv_used) / self._growth)
+            room = max(room, 1) if len(self.running) > 1 else most
+            self._run_steps = min(self._endings[0][0] - self._steps, room, most)
+        return self._time_after(self._run_steps)
+
+    def interrupt(self, now: float) -> float:
+        """End the run with the step that is under way at `now`, and return when that is."""
+        self._run_steps = min(self._run_steps, max(ceil(self._steps_by(now)), 1))
+        return max(self._time_after(self._run_steps), now)
+
+    def complete(self) -> list[Sequence]:
+        """End the run, and return the sequences that finished."""
+        now = self._time_after(self._run_steps)
+        self._take_steps(self._run_steps)
+        done = []
+        while self._endings and self._endings[0][0] <= self._steps:
+            done.append(heappop(self._endings)[2])
+        for sequence in self._prefilling:
+            self._emit_first_token(sequence, now)
+            if sequence.generated < sequence.job.output_tokens:
+                self._plan(sequence)
+            else:
+                done.append(sequence)
+        self._prefilling = []
+        for sequence in done:
+            self._release(sequence)
+            sequence.finished = now
+        self._finished += len(done)
+        return done
+
+    def counters(self, now: float | None = None) -> Counters:
+        """Give `now` during a run, to count the steps that it has taken so far."""
+        if now is not None and self._run_steps > 1:
+            self._take_steps(min(int(self._steps_by(now)), self._run_steps - 1))
+        self._settle_all()
+        capacity = self.profile.kv_capacity
+        return Counters(
+            len(self.running),
+            len(self.waiting),
+            min(max(self.kv_used / capacity, 0.0), 1.0),
+            capacity,
+            self._prompt_tokens,
+            self._cached_tokens,
+            self._generated,
+            self._finished,
+            self._preemptions,
+            to_acceptance(self._tally) if self.profile.setting.speculates else None,
+        )
+
+    def _time_after(self, steps: int) -> float:
+        return self._run_start + steps * (self._run_step + self._run_rise * (steps - 1) / 2)
+
+    def _steps_by(self, now: float) -> float:
+        seconds, first = max(now - self._run_start, 0.0), self._run_step - self._run_rise / 2
+        return 2 * seconds / (first + sqrt(first * first + 2 * self._run_rise * seconds))
+
+    def _take_steps(self, steps: int) -> None:
+        self._run_start = self._time_after(steps)
+        self._run_step += self._run_rise * steps
+        self._run_steps -= steps
+        self._steps += steps
+        self.context += self._growth * steps
+        self.cache.shrink(self.profile.kv_capacity - self.kv_used)
+
+    def _admit(self, now: float) -> int:
+        """Move sequences from the queue into the batch, and return the tokens to prefill."""
+        profile, prefill = self.profile, 0
+        while self.waiting and len(self.running) < profile.batch_limit:
+            sequence = self.waiting[0]
+            prefixes = sequence.job.prefixes
+            tokens = sequence.job.prompt_tokens + sequence.generated
+            cached = max(min(self.cache.find(prefixes), tokens - 1), 0)
+            memory = tokens - self.cache.in_use(prefixes) if prefixes else tokens
+            if self.running and self.kv_used + self._growth + memory > profile.kv_capacity:
+                break
+            if prefill and prefill + tokens - cached > profile.assumptions.step_tokens:
+                break
+            self.waiting.popleft()
+            self.running[sequence] = None
+            self._prefilling.append(sequence)
+            self.cache.hold(prefixes)
+            self.context += tokens
+            prefill += tokens - cached
+            if sequence.scheduled is None:
+                sequence.scheduled, sequence.cached_tokens = now, cached
+                self._prompt_tokens += tokens
+                self._cached_tokens += cached
+        return prefill
+
+    def _preempt(self) -> bool:
+        """Send the newest sequences back to the queue until the next step fits, as vLLM does."""
+        before = self._preemptions
+        while len(self.running) > 1 and self.kv_used + self._growth > self.profile.kv_capacity:
+            sequence = next(reversed(self.running))
+            self._stop(sequence)
+            self.waiting.appendleft(sequence)
+            self._preemptions += 1
+        return self._preemptions > before
+
+    def _emit_first_token(self, sequence: Sequence, now: float) -> None:
+        if sequence.first_token is None:
+            sequence.first_token = now
+            sequence.place = sequence.job.seed // 3 % STEPS
+        else:
+            sequence.steps += 1
+        sequence.generated += 1
+        self._generated += 1
+        self.context += 1
+
+    def _plan(self, sequence: Sequence) -> None:
+        job = sequence.job
+        found = self._tapes.get((job.label, job.seed % 3))
+        if found is None:
+            profile = self.profile
+            ease = (job.seed % 3 - 1) * profile.assumptions.request_spread
+            found = tape(
+                profile.drafting(job.label, self._length),
+                profile.length,
+                ease,
+                self._planned_health,
+            )
+            self._tapes[job.label, job.seed % 3] = found
+        left = job.output_tokens - sequence.generated
+        steps = found.steps_for(sequence.place, left)
+        sequence.tape, sequence.since, sequence.rate = found, self._steps, left / steps
+        self._growth += sequence.rate
+        self.drafted += found.drafted_per_step
+        heappush(self._endings, (self._steps + steps, next(self._serials), sequence))
+
+    def _replan(self, length: int) -> None:
+        decoding = [sequence for sequence in self.running if sequence.tape]
+        self._settle_all()
+        self._length, self._planned_health = length, self.health
+        self._tapes, self._endings, self._growth, self.drafted = {}, [], 0.0, 0.0
+        for sequence in decoding:
+            self._plan(sequence)
+
+    def _settle(self, sequence: Sequence) -> None:
+        """Bring a sequence's tokens and tally up to the engine's step."""
+        steps = self._steps - sequence.since
+        if sequence.tape is None or not steps:
+            return
+        start, end = sequence.place, sequence.place + steps
+        made = sequence.tape.tokens_at(end) - sequence.tape.tokens_at(start)
+        made = min(made, sequence.job.output_tokens - sequence.generated)
+        if self._length:
+            tally = sequence.tape.tally(start, end)
+            sequence.tally += tally
+            self._tally += tally
+        sequence.generated += made
+        sequence.steps += steps
+        sequence.place, sequence.since = end, self._steps
+        self._generated += made
+        self.context += made - sequence.rate * steps
+
+    def _settle_all(self) -> None:
+        for sequence in self.running:
+            self._settle(sequence)
+
+    def _stop(self, sequence: Sequence) -> None:
+        self._endings = [ending for ending in self._endings if ending[2] is not sequence]
+        heapify(self._endings)
+        self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._settle(sequence)
+        del self.running[sequence]
+        self.cache.release(sequence.job.prefixes)
+        self.context -= sequence.job.prompt_tokens + sequence.generated
+        if sequence.tape:
+            self._growth -= sequence.rate
+            self.drafted -= sequence.tape.drafted_per_step
+            sequence.tape = None
+        if not self.running:
+            self.context = self._growth = self.drafted = 0.0

@@ -1,0 +1,190 @@
+"""The true parameters of one target under one setting: published where possible, else assumed.
+
+    step = fixed + token_time × (tokens verified or prefilled) + context_time × tokens held
+
+A published step cost is reproduced exactly at the assumed batch. Of its excess over a plain step,
+verifying the draft tokens explains what it can, and the rest is a fixed cost of drafting.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, pairwise
+from operator import mul
+from statistics import fmean, geometric_mean
+
+from engines import published
+from engines.simulator.assumptions import DEFAULT, Assumptions
+from policies.settings import Setting
+from policies.workloads import CHAT, CODE, MATH, TOOL_USE, Label, Traits
+
+NGRAM = "ngram"
+SCHEDULE = "num_speculative_tokens_per_batch_size"
+MAX_LENGTH = 32
+
+_NGRAM_LENGTH = 5  # where the setting gives none
+_DRAFTED_SHARE = 0.5  # of n-gram steps, for `step_time` when no label is given
+
+
+@dataclass(frozen=True, slots=True)
+class Drafting:
+    """How one kind of request fares at one length."""
+
+    share: float  # of steps that have a draft
+    per_position: tuple[float, ...]  # entry i: drafts of which more than i tokens are accepted
+
+    @property
+    def tokens_per_step(self) -> float:
+        return 1 + self.share * sum(self.per_position)
+
+    @property
+    def drafted_per_step(self) -> float:
+        return self.share * len(self.per_position)
+
+
+@dataclass(frozen=True, slots=True)
+class StepCost:
+    fixed: float  # seconds
+    draft_token: float  # seconds to verify one
+
+
+class Profile:
+    """Raises ValueError for a target or a method that was not published."""
+
+    def __init__(self, target: str, setting: Setting, assumptions: Assumptions = DEFAULT) -> None:
+        rows = published.measurements(target)
+        if not rows:
+            known = ", ".join(published.targets())
+            raise ValueError(f"no published figures for {target!r}; the targets are {known}")
+        self.target, self.setting, self.assumptions = target, setting, assumptions
+        self._rows = [row for row in rows if vllm_method(row.method) == vllm_method(setting.method)]
+        if not self._rows and setting.speculates and setting.method != NGRAM:
+            known = ", ".join(["plain", NGRAM, *methods(target)])
+            raise ValueError(f"{target} cannot be simulated with {setting.method!r}; use {known}")
+        self.length = setting.length or _default_length(setting, self._rows)
+        if not 0 <= self.length <= MAX_LENGTH:
+            raise ValueError(f"a simulated length is at most {MAX_LENGTH}, not {self.length}")
+        self.schedule = [tuple(entry) for entry in json.loads(setting.options).get(SCHEDULE) or ()]
+
+        batch = assumptions.published_batch
+        each = assumptions.token_cost + assumptions.context_cost * assumptions.published_context
+        self._published_step = batch / fmean(row.baseline_tok_s for row in rows)
+        self.idle_step = self._published_step / (1 + batch * each)  # seconds, on a plain engine
+        self.token_time = self.idle_step * assumptions.token_cost
+        self.context_time = self.idle_step * assumptions.context_cost
+        self.prefill_time_per_token = self.token_time
+        self.batch_limit = assumptions.batch_limit
+        self.kv_capacity = assumptions.kv_capacity
+        if self._rows:
+            self.prefill_time_per_token *= assumptions.drafter_prefill
+            self.kv_capacity = int(self.kv_capacity * (1 - assumptions.drafter_memory))
+        self._costs: dict[int, StepCost] = {}
+        self._draftings: dict[tuple[Label, int], Drafting] = {}
+
+    def length_at(self, batch: float) -> int:
+        length: int = self.length
+        for start, _, scheduled in self.schedule:
+            if batch >= start:
+                length = min(scheduled, self.length)
+        return length
+
+    def step_cost(self, length: int) -> StepCost:
+        if length not in self._costs:
+            self._costs[length] = self._find_step_cost(length)
+        return self._costs[length]
+
+    def drafting(self, label: Label, length: int) -> Drafting:
+        found = self._draftings.get((label, length))
+        if found is None:
+            found = self._draftings[label, length] = self._find_drafting(label, length)
+        return found
+
+    def tokens_per_step(self, label: Label, batch: float = 1) -> float:
+        return self.drafting(label, self.length_at(batch)).tokens_per_step
+
+    def step_time(self, batch: float, context: float, label: Label | None = None) -> float:
+        """Seconds for a step without prefill, of `batch` sequences holding `context` tokens."""
+        length = self.length_at(batch)
+        share = 1.0
+        if self.setting.method == NGRAM:
+            share = self.drafting(label, length).share if label else _DRAFTED_SHARE
+        cost = self.step_cost(length)
+        each = self.token_time + cost.draft_token * length * share
+        return cost.fixed + each * batch + self.context_time * context
+
+    def _find_step_cost(self, length: int) -> StepCost:
+        assumed = self.assumptions
+        if not self.setting.speculates:
+            return StepCost(self.idle_step, 0.0)
+        if self.setting.method == NGRAM:
+            return StepCost(self.idle_step * (1 + assumed.ngram_overhead), self.token_time)
+        if not length:
+            return StepCost(self.idle_step * (1 + assumed.idle_drafter_overhead), 0.0)
+        excess = (self._published_cost(length) - 1) * self._published_step
+        drafted = assumed.published_batch * length
+        draft_token = min(self.token_time, excess / drafted)
+        return StepCost(self.idle_step + excess - draft_token * drafted, draft_token)
+
+    def _published_cost(self, length: int) -> float:
+        """In plain steps: between published lengths on a line, beyond them on the overall trend."""
+        costs = {
+            known: geometric_mean(row.step_cost for row in self._rows if row.length == known)
+            for known in sorted({row.length for row in self._rows})
+        }
+        shortest, longest = min(costs), max(costs)
+        for low, high in pairwise(costs):
+            if low <= length <= high:
+                return costs[low] + (costs[high] - costs[low]) * (length - low) / (high - low)
+        nearest = shortest if length < shortest else longest
+        trend = (costs[longest] - costs[shortest]) / (longest - shortest)
+        return max(costs[nearest] + trend * (length - nearest), 1.05)
+
+    def _find_drafting(self, label: Label, length: int) -> Drafting:
+        assumed = self.assumptions
+        if not length:
+            return Drafting(0.0, ())
+        factor = assumed.hot if label.traits & Traits.HOT else 1.0
+        if self.setting.method == NGRAM:
+            share, chance = assumed.ngram_chat if label.workload == CHAT else assumed.ngram_other
+            if label.traits & Traits.COPIES:
+                share, chance = assumed.ngram_copying
+            chances = [chance] * length
+        else:
+            share, chances = 1.0, self._published_chances(label.workload, length)
+            if label.workload not in (MATH, CODE):
+                factor *= assumed.tool_use if label.workload == TOOL_USE else assumed.chat
+            if label.traits & Traits.NON_ENGLISH and self.setting.method == "eagle3":
+                factor *= assumed.non_english
+        return Drafting(share, tuple(accumulate((chance * factor for chance in chances), mul)))
+
+    def _published_chances(self, workload: str, length: int) -> list[float]:
+        """The chance of each position given the one before, from the next published length up."""
+        lengths = sorted({row.length for row in self._rows})
+        nearest = next((known for known in lengths if known >= length), lengths[-1])
+        rows = [row for row in self._rows if row.length == nearest]
+        rows = [row for row in rows if row.workload == workload] or rows
+        shares = [fmean(column) for column in zip(*(row.per_position for row in rows), strict=True)]
+        chances = [
+            min(now / before, 1.0) if before else 0.0 for before, now in pairwise([1, *shares])
+        ]
+        return (chances + chances[-1:] * length)[:length]
+
+
+@cache
+def profile(target: str, setting: Setting, assumptions: Assumptions = DEFAULT) -> Profile:
+    return Profile(target, setting, assumptions)
+
+
+def vllm_method(published_method: str) -> str:
+    return "mtp" if published_method == "gemma4_mtp" else published_method
+
+
+def methods(target: str) -> list[str]:
+    """The target's published methods, by vLLM's names."""
+    return [vllm_method(method) for method in published.methods(target)]
+
+
+def _default_length(setting: Setting, rows: list[published.Measurement]) -> int:
+    if not setting.speculates:
+        return 0
+    return min((row.length for row in rows), default=_NGRAM_LENGTH)

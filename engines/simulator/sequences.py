@@ -1,0 +1,94 @@
+"""The work given to a simulated engine, its progress, and the engine's counters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from engines.simulator.cache import Prefixes
+from engines.simulator.tapes import Tally, Tape
+from policies.requests import Acceptance, Reading
+from policies.workloads import Label
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """The truth about one sequence, which a gateway can only guess."""
+
+    label: Label
+    prompt_tokens: int
+    output_tokens: int  # at least 1
+    prefixes: Prefixes = ()
+    seed: int = 0  # decides its ease and its draws of accepted tokens
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """A job on an engine. Progress is exact after `step`, after `counters`, and once finished."""
+
+    job: Job
+    arrived: float
+    tally: Tally
+    owner: Any = None  # for whoever submitted it
+    scheduled: float | None = None
+    first_token: float | None = None
+    finished: float | None = None
+    cached_tokens: int = 0
+    generated: int = 0
+    steps: int = 0  # after the first token
+
+    # While it decodes: its tape, its place there as of the engine's step `since`, and the tokens
+    # a step that it will average.
+    tape: Tape | None = None
+    place: int = 0
+    since: int = 0
+    rate: float = 0.0
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return to_acceptance(self.tally)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    duration: float  # seconds
+    emitted: list[tuple[Sequence, int]]  # tokens for each sequence; see its `finished`
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """What vLLM shows at /metrics: gauges, and totals since the engine started."""
+
+    running: int
+    waiting: int
+    kv_usage: float
+    kv_capacity: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated: int
+    finished: int
+    preemptions: int
+    acceptance: Acceptance | None  # None on a plain engine
+
+    def since(self, before: "Counters") -> Reading:
+        now, then, acceptance = self.acceptance, before.acceptance, None
+        if now and then:
+            acceptance = Acceptance(
+                now.drafts - then.drafts,
+                now.drafted - then.drafted,
+                now.accepted - then.accepted,
+                tuple(a - b for a, b in zip(now.per_position, then.per_position, strict=True)),
+            )
+        return Reading(
+            self.running,
+            self.waiting,
+            self.kv_usage,
+            self.kv_capacity,
+            self.generated - before.generated,
+            self.prompt_tokens - before.prompt_tokens,
+            self.preemptions - before.preemptions,
+            acceptance,
+        )
+
+
+def to_acceptance(tally: Tally) -> Acceptance:
+    drafted, drafts, *per_position = tally.tolist()
+    return Acceptance(drafts, drafted, sum(per_position), tuple(per_position))

@@ -1,0 +1,245 @@
+"""A pool of simulated engines behind the real router, in virtual time."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from random import Random
+
+from engines.simulator import feedback
+from engines.simulator.assumptions import DEFAULT, Assumptions
+from engines.simulator.engine import SimulatedEngine
+from engines.simulator.profiles import profile
+from engines.simulator.reports import Answer, Report
+from engines.simulator.sequences import Counters, Sequence
+from engines.simulator.traffic import Session, Traffic
+from engines.simulator.yardsticks import YARDSTICKS
+from policies.pool import Engine
+from policies.requests import Source
+from policies.router import Router
+from policies.settings import Setting
+
+_READING_INTERVAL = 1.0  # seconds, as in the gateway
+_RAMP = 1.0  # seconds over which new users join
+_RETRY = 1.0  # seconds after which a user who found no engine tries again
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """A place in the pool. A restart gives it a new `engine` and a new `model`."""
+
+    engine: Engine  # as the router sees it
+    model: SimulatedEngine  # the truth; `model.profile` has the parameters
+    counters: Counters  # at the last reading
+    serving: bool = True  # False while it drains and restarts
+    run_end: float = inf
+    when_drained: Callable[[], None] | None = None
+
+
+class Simulation:
+    """Closed loop (`users`, each with one request at a time), open loop (`rate`), or both.
+
+    `policy` is one of the router's or a key of `YARDSTICKS`. Engines are named `engine-0` and up.
+    `source` is what replies carry. `learning=False` saves time where the policy needs no estimates.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        pool: Iterable[Setting],
+        traffic: Traffic | None = None,
+        *,
+        policy: str = "adaptive",
+        users: int = 0,
+        rate: float = 0.0,
+        seed: int = 0,
+        assumptions: Assumptions = DEFAULT,
+        source: Source = Source.REPLY,
+        declared: bool = True,
+        learning: bool = True,
+    ) -> None:
+        self.target, self.assumptions, self.source = target, assumptions, source
+        self.traffic = traffic or Traffic(seed=seed)
+        self.now = 0.0
+        self.restarts = 0
+        self._yardstick = YARDSTICKS.get(policy)
+        self.router = Router(Random(seed), "least_load" if self._yardstick else policy)
+        self._declared, self._learning = declared, learning and not self._yardstick
+        self._noise, self._arrivals = Random(seed + 1), Random(seed + 2)
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._serials = count()
+        self._users = self._wanted_users = self._failed = self._retired_tokens = 0
+        self._rate, self._rate_changes = 0.0, 0
+        self._answers: list[Answer] = []
+        self.slots: dict[str, Slot] = {}
+        for index, setting in enumerate(pool):
+            self.slots[f"engine-{index}"] = Slot(*self._start(f"engine-{index}", setting))
+        self._list_serving()
+        if self._learning:
+            self.every(_READING_INTERVAL, self._read)
+        self.set_users(users)
+        self.set_rate(rate)
+
+    def run(self, requests: float = inf, seconds: float = inf) -> Report:
+        """Go on until so many more requests have ended, or seconds passed. Reports that stretch."""
+        if seconds == inf and (requests == inf or not (self._wanted_users or self._rate)):
+            raise ValueError("this run would never end")
+        start, end, tokens = self.now, self.now + seconds, self._tokens()
+        answers: list[Answer] = []
+        self._answers, self._failed = answers, 0
+        events = self._events
+        while len(answers) + self._failed < requests:
+            if not events or events[0][0] > end:
+                self.now = end
+                break
+            self.now, _, action = heappop(events)
+            action()
+        return Report(self.now - start, self._tokens() - tokens, answers, self._failed)
+
+    def after(self, seconds: float, action: Callable[[], None]) -> None:
+        heappush(self._events, (self.now + seconds, next(self._serials), action))
+
+    def every(self, seconds: float, action: Callable[[], None]) -> None:
+        def repeat() -> None:
+            action()
+            self.after(seconds, repeat)
+
+        self.after(seconds, repeat)
+
+    def set_users(self, users: int) -> None:
+        """New users join within a second; surplus ones leave as their answers end."""
+        self._wanted_users = users
+        while self._users < users:
+            self._users += 1
+            self.after(self._arrivals.random() * _RAMP, partial(self._continue, Session()))
+
+    def set_rate(self, rate: float) -> None:
+        """Set the requests a second of Poisson arrivals."""
+        self._rate, self._rate_changes = rate, self._rate_changes + 1
+        change = self._rate_changes
+
+        def arrive() -> None:
+            if change == self._rate_changes:
+                self._send(Session(), returns=False)
+                self.after(self._arrivals.expovariate(rate), arrive)
+
+        if rate:
+            self.after(self._arrivals.expovariate(rate), arrive)
+
+    def restart(
+        self,
+        name: str,
+        setting: Setting,
+        delay: float,
+        on_ready: Callable[[], None] | None = None,
+    ) -> None:
+        """Drain an engine, and `delay` seconds later bring it back with `setting`."""
+        slot = self.slots[name]
+        if not slot.serving:
+            raise ValueError(f"{name} is already restarting")
+        profile(self.target, setting, self.assumptions)  # refuses a setting that it cannot model
+
+        def start() -> None:
+            self._retired_tokens += slot.model.counters().generated
+            slot.engine, slot.model, slot.counters = self._start(name, setting)
+            slot.serving = True
+            self._list_serving()
+            if on_ready:
+                on_ready()
+
+        self.restarts += 1
+        slot.serving, slot.when_drained = False, partial(self.after, delay, start)
+        self._list_serving()
+        if slot.run_end == inf:
+            self._resume(slot)
+
+    def identity(self, setting: Setting) -> str:
+        """The key of a declared setting in `router.estimates`."""
+        return f"{self.target} {setting.label} {setting.drafter} {setting.options}"
+
+    def _start(self, name: str, setting: Setting) -> tuple[Engine, SimulatedEngine, Counters]:
+        model = SimulatedEngine(profile(self.target, setting, self.assumptions))
+        if self._declared:
+            engine = Engine(name, self.identity(setting), setting)
+        else:
+            engine = Engine(name, f"{name} {self.now}", None)
+        self.router.add(engine, self.now)
+        return engine, model, model.counters()
+
+    def _list_serving(self) -> None:
+        self._serving = [slot for slot in self.slots.values() if slot.serving]
+        self._candidates = [slot.engine for slot in self._serving]
+        self._models = [slot.model for slot in self._serving]
+
+    def _tokens(self) -> int:
+        made = [slot.model.counters(self.now).generated for slot in self.slots.values()]
+        return self._retired_tokens + sum(made)
+
+    def _read(self) -> None:
+        for slot in self.slots.values():
+            counters = slot.model.counters(self.now)
+            self.router.read(slot.engine, counters.since(slot.counters), self.now)
+            slot.counters = counters
+
+    def _continue(self, session: Session) -> None:
+        if self._users > self._wanted_users:
+            self._users -= 1
+        else:
+            self._send(session, returns=True)
+
+    def _send(self, session: Session, returns: bool) -> None:
+        request, job = self.traffic.next(self.target, session)
+        placement = None
+        if self._yardstick and self._serving:
+            slot = self._serving[self._yardstick(self._models, job, session, self.traffic)]
+        elif placement := self.router.route(request, self._candidates, self.now):
+            slot = self.slots[placement.engine.name]
+        else:
+            self._failed += 1
+            if returns:
+                self.after(_RETRY, partial(self._continue, session))
+            return
+        slot.model.submit(job, self.now, (placement, session if returns else None))
+        if slot.run_end == inf:
+            self._resume(slot)
+        elif (end := slot.model.interrupt(self.now)) < slot.run_end - 1e-9:
+            self._await_run(slot, end)
+
+    def _resume(self, slot: Slot) -> None:
+        if slot.model.busy:
+            self._await_run(slot, slot.model.begin(self.now))
+        elif slot.when_drained:
+            action, slot.when_drained = slot.when_drained, None
+            action()
+
+    def _await_run(self, slot: Slot, end: float) -> None:
+        slot.run_end = end
+        action: Callable[[], None] = partial(self._end_run, slot)
+        heappush(self._events, (end, next(self._serials), action))
+
+    def _end_run(self, slot: Slot) -> None:
+        if slot.run_end != self.now:  # the run was cut short, and has ended already
+            return
+        slot.run_end = inf
+        finished = slot.model.complete()
+        # The engine goes straight on, so a user's next request cannot catch this step.
+        self._resume(slot)
+        for sequence in finished:
+            self._answer(slot, sequence)
+
+    def _answer(self, slot: Slot, sequence: Sequence) -> None:
+        assert sequence.first_token is not None
+        job, (placement, session) = sequence.job, sequence.owner
+        per_token = (self.now - sequence.first_token) / max(job.output_tokens - 1, 1)
+        waited = sequence.first_token - sequence.arrived
+        self._answers.append(Answer(job.label.workload, slot.engine.name, waited, per_token))
+        if placement and self._learning:
+            outcome = feedback.outcome(sequence, slot.model.profile, self.source, self._noise)
+            if observation := self.router.finish(placement, outcome, self.now):
+                self.router.learn(observation, self.now)
+        elif placement:
+            self.router.finish(placement, None, self.now)
+        if session:
+            self._continue(session)

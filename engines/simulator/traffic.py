@@ -1,0 +1,121 @@
+"""The requests that simulated users send."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate, count
+from math import log
+from random import Random
+
+from engines.simulator.cache import Prefixes
+from engines.simulator.sequences import Job
+from policies.requests import Request
+from policies.workloads import CHAT, CODE, MATH, TOOL_USE, Label
+
+# Rounded means of public benchmark prompts. Tool definitions make the last long.
+_TYPICAL_PROMPT_TOKENS = {MATH: 60, CODE: 80, CHAT: 70, TOOL_USE: 430}
+_LONGEST_OUTPUT = 4096  # tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    truth: Label  # decides acceptance
+    guess: Label  # what the router is told
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Conversations:
+    """Agent-like sessions: each turn resends the history, the last answer and new material."""
+
+    turns: int = 12
+    system_tokens: int = 1000  # one system prompt, shared by all
+    turn_tokens: int = 1000  # added by the user or a tool
+
+
+@dataclass(slots=True)
+class Session:
+    """One user's conversation so far."""
+
+    id: int = 0
+    turns_left: int = 0
+    prompt: Prompt | None = None
+    tokens: int = 0
+    prefixes: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Traffic:
+    """A seeded stream of jobs. Assign to `mix` or `median_output` to change it during a run."""
+
+    def __init__(
+        self,
+        prompts: Iterable[Prompt] = (),
+        mix: Mapping[str, float] | None = None,
+        median_output: float = 250,
+        output_spread: float = 0.7,  # the standard deviation of the logarithm
+        conversations: Conversations | None = None,
+        seed: int = 0,
+    ) -> None:
+        self._prompts: dict[str, list[Prompt]] = {}
+        for prompt in list(prompts) or typical_prompts():
+            self._prompts.setdefault(prompt.truth.workload, []).append(prompt)
+        self.mix = mix or dict.fromkeys(self._prompts, 1.0)
+        self.median_output, self.output_spread = median_output, output_spread
+        self.conversations = conversations
+        self._rng = Random(seed)
+        self._ids = count(1)
+
+    @property
+    def mix(self) -> Mapping[str, float]:
+        """Each true workload's share of requests."""
+        return self._mix
+
+    @mix.setter
+    def mix(self, mix: Mapping[str, float]) -> None:
+        if unknown := [name for name in mix if name not in self._prompts]:
+            raise ValueError(f"there are no prompts of workload {unknown[0]!r}")
+        total = sum(mix.values())
+        self._mix = {name: share / total for name, share in mix.items()}
+        self._groups = [self._prompts[name] for name in mix]
+        self._limits = list(accumulate(mix.values()))
+
+    def next(self, model: str, session: Session) -> tuple[Request, Job]:
+        """The user's next request, as the gateway sees it and as it truly is."""
+        rng, number = self._rng, next(self._ids)
+        prompt = rng.choice(rng.choices(self._groups, cum_weights=self._limits)[0])
+        output = rng.lognormvariate(log(self.median_output), self.output_spread)
+        output = min(max(round(output), 1), _LONGEST_OUTPUT)
+        tokens = prompt.tokens
+        prefixes: Prefixes = ()
+        if self.conversations:
+            prompt = self._take_turn(self.conversations, session, prompt, number)
+            tokens, prefixes = session.tokens, tuple(session.prefixes)
+            session.tokens += output
+        else:
+            session.id = number
+        guess = prompt.guess
+        seen = prefixes if len(prefixes) <= 6 else prefixes[:2] + prefixes[-4:]  # as measured
+        request = Request(str(number), model, guess.workload, guess.traits, tokens, prefixes=seen)
+        return request, Job(prompt.truth, tokens, output, prefixes, rng.getrandbits(30))
+
+    def _take_turn(
+        self, shape: Conversations, session: Session, new: Prompt, number: int
+    ) -> Prompt:
+        if not session.turns_left or session.prompt is None:
+            # A user's first conversation is cut short at random, so that users are not in step.
+            turns = shape.turns if session.prompt else 1 + number % shape.turns
+            session.id, session.turns_left, session.prompt = number, turns, new
+            session.prefixes = [(0, shape.system_tokens)]
+            session.tokens = shape.system_tokens + new.tokens
+        session.turns_left -= 1
+        session.tokens += shape.turn_tokens
+        session.prefixes.append((number, session.tokens))
+        return session.prompt
+
+
+def typical_prompts() -> list[Prompt]:
+    """Stand-ins for real prompts: a few sizes of each workload, always classified correctly."""
+    return [
+        Prompt(Label(workload), Label(workload), int(tokens * scale))
+        for workload, tokens in _TYPICAL_PROMPT_TOKENS.items()
+        for scale in (0.3, 0.6, 0.8, 1.1, 2.2)
+    ]
