@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 PLAIN = "plain"
+INFERRED = "inferred"  # the config names no method, so vLLM reads it off the draft checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,7 @@ class Setting:
             return cls()
         options = dict(config)
         return cls(
-            method=options.pop("method"),
+            method=options.pop("method", None) or INFERRED,
             length=options.pop("num_speculative_tokens", None) or 0,
             drafter=options.pop("model", None),
             options=json.dumps(options, sort_keys=True),
@@ -33,7 +34,7 @@ class Setting:
         """The value of `--speculative-config`, or None for a plain engine."""
         if not self.speculates:
             return None
-        config: dict[str, Any] = {"method": self.method}
+        config: dict[str, Any] = {} if self.method == INFERRED else {"method": self.method}
         if self.drafter:
             config["model"] = self.drafter
         if self.length:

@@ -1,0 +1,259 @@
+"""An HTTP/1.1 client for one engine, thin enough to sit on the token path.
+
+Parsing is llhttp's, through httptools. A general client would double the CPU of a request, and
+would bring what a relay must not have: a cap on connections, a total timeout, redirects,
+proxies and decompression.
+"""
+
+import asyncio
+import functools
+import ssl
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import cast
+from urllib.parse import urlsplit
+
+import httptools
+
+CONNECT_TIMEOUT = 5.0  # seconds
+KEEP_ALIVE = 4.0  # seconds; vLLM closes an idle connection after 5
+MAX_BUFFER = 64 << 10  # bytes held for a slow reader before the socket stops being read
+MAX_REPLY = 512 << 20  # bytes of a reply that is read whole
+
+
+class EngineError(Exception):
+    """The engine gave no complete reply."""
+
+
+class Unreachable(EngineError):
+    """No connection was made, so the engine never saw the request."""
+
+
+class _Stale(EngineError):
+    """The connection closed before any reply, as one does that the engine found idle."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    body: bytes
+
+
+class Connection(asyncio.Protocol):
+    """Carries one exchange at a time. Whoever opens an exchange must `release` it."""
+
+    def __init__(self, client: "Client") -> None:
+        self.status = 0
+        self.headers: list[tuple[bytes, bytes]] = []  # names in lower case
+        self.complete = False  # the whole reply has arrived, though it may not be read yet
+        self.throttled = False  # the reader fell behind, so arrival times mean nothing
+        self.idle_since = 0.0
+        self.error: EngineError | None = None
+        self._client = client
+        self._loop = asyncio.get_running_loop()
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._pieces: list[bytes] = []
+        self._buffered = 0
+        self._reusable = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def exchange(self, head: bytes, body: bytes) -> None:
+        """Send a request and wait for the head of its reply."""
+        self.status, self.headers, self.complete, self.throttled = 0, [], False, False
+        if self.error is None:
+            self._transport.writelines((head, body))
+        while not self.status:
+            await self._arrival()
+
+    async def read(self) -> bytes:
+        """All of the body that has arrived, waiting if there is none. Empty at its end."""
+        pieces = self._pieces
+        while not pieces:
+            if self.complete:
+                return b""
+            await self._arrival()
+        data = b"".join(pieces)
+        pieces.clear()
+        if self._buffered > MAX_BUFFER and self.error is None:
+            self._transport.resume_reading()
+        self._buffered = 0
+        return data
+
+    async def read_all(self) -> bytes:
+        pieces, size = [], 0
+        while data := await self.read():
+            pieces.append(data)
+            size += len(data)
+            if size > MAX_REPLY:
+                raise EngineError(f"its reply is larger than {MAX_REPLY >> 20} MiB")
+        return b"".join(pieces)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.complete and not self._pieces
+
+    def header(self, name: bytes) -> bytes:
+        for found, value in self.headers:
+            if found == name:
+                return value
+        return b""
+
+    def release(self) -> None:
+        """Keep the connection for reuse, or close it, which makes vLLM drop the request."""
+        if self.exhausted and self._reusable and self.error is None:
+            self.idle_since = time.monotonic()
+            self._client.idle.append(self)
+        else:
+            self.abort("the request was given up")
+
+    def abort(self, reason: str) -> None:
+        self._fail(EngineError(reason))
+        self._transport.abort()
+
+    def _arrival(self) -> asyncio.Future[None]:
+        if self.error:
+            raise self.error
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.cancelled():
+            waiter.set_result(None)
+
+    def _fail(self, error: EngineError) -> None:
+        self.error = self.error or error
+        self._wake()
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._client.connections.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self.complete or self._parser is None:
+            self.abort("it sent bytes that nobody asked for")
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.abort("its reply is not valid HTTP")
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._client.connections.discard(self)
+        self._parser = None  # breaks the reference cycle
+        framed = self.header(b"content-length") or self.header(b"transfer-encoding")
+        if self.status and not framed and exc is None and self.error is None:
+            self.complete = True
+        self._fail((EngineError if self.status else _Stale)("it closed the connection"))
+
+    # httptools' callbacks
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        status = self._parser.get_status_code()
+        if status < 200:
+            self.headers = []
+        else:
+            self.status, self._reusable = status, self._parser.should_keep_alive()
+
+    def on_body(self, data: bytes) -> None:
+        self._pieces.append(data)
+        self._buffered += len(data)
+        if self._buffered > MAX_BUFFER:
+            self.throttled = self.throttled or self._waiter is None
+            self._transport.pause_reading()
+
+    def on_message_complete(self) -> None:
+        self.complete = bool(self.status)
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None, address: str | None = None) -> None:
+        """`address` is dialled in place of the URL's host, which still names the server."""
+        parts = urlsplit(url)
+        self.connections: set[Connection] = set()
+        self.idle: deque[Connection] = deque()
+        self._tls = _tls_context() if parts.scheme == "https" else None
+        self._name = parts.hostname if self._tls else None
+        self._host = address or parts.hostname or ""
+        self._port = parts.port or (443 if self._tls else 80)
+        self._prefix = parts.path.encode()
+        self._headers = f"host: {parts.netloc}\r\n".encode()
+        if api_key:
+            self._headers += f"authorization: Bearer {api_key}\r\n".encode()
+
+    async def open(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> Connection:
+        """Send a request, whose `headers` are whole lines, and return when its reply begins."""
+        head = b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % (
+            *(method, self._prefix, target),
+            *(self._headers, headers, len(body)),
+        )
+        reused = self._reuse()
+        while True:
+            connection = reused or await self._connect()
+            try:
+                await connection.exchange(head, body)
+            except BaseException as error:
+                connection.abort("the request was given up")
+                if not (reused and isinstance(error, _Stale)):
+                    raise
+                reused = None
+            else:
+                return connection
+
+    async def fetch(self, path: str, body: bytes | None = None, timeout: float = 5.0) -> Reply:
+        """GET `path`, or POST a JSON `body` to it, and read the reply whole."""
+        method, headers = (
+            (b"POST", b"content-type: application/json\r\n") if body else (b"GET", b"")
+        )
+        try:
+            async with asyncio.timeout(timeout):
+                connection = await self.open(method, path.encode(), headers, body or b"")
+                try:
+                    return Reply(connection.status, await connection.read_all())
+                finally:
+                    connection.release()
+        except TimeoutError:
+            raise EngineError(f"it did not answer {path} within {timeout:g} s") from None
+
+    def close(self, reason: str = "the gateway closed the connection") -> None:
+        """End every exchange with `reason`. The client can still be used afterwards."""
+        self.idle.clear()
+        for connection in list(self.connections):
+            connection.abort(reason)
+
+    def _reuse(self) -> Connection | None:
+        idle, expired = self.idle, time.monotonic() - KEEP_ALIVE
+        while idle and idle[0].idle_since < expired:
+            idle.popleft().abort("it was idle")
+        while idle:
+            connection = idle.pop()
+            if connection.error is None:
+                return connection
+        return None
+
+    async def _connect(self) -> Connection:
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: Connection(self),
+                    self._host,
+                    self._port,
+                    ssl=self._tls,
+                    server_hostname=self._name,
+                )
+        except OSError as error:
+            raise Unreachable(f"it can't be reached ({str(error) or 'timed out'})") from None
+        return connection
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

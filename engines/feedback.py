@@ -1,0 +1,169 @@
+"""Reads what a reply says about its own making, and drops what can't be true."""
+
+import json
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from policies.requests import Acceptance, Outcome, Source
+
+MAX_LENGTH = 128  # draft tokens a step; no method proposes more
+_MAX_COUNT = 1 << 26  # tokens; far beyond any context
+_CLOCK_SLACK = 0.05  # seconds by which an engine's own timing may exceed ours
+
+
+class Report(msgspec.Struct, gc=False):
+    """The parts of a reply, or of one event, that are not output. Any may be of any type."""
+
+    id: Any = None
+    type: Any = None
+    object: Any = None
+    usage: Any = None
+    metrics: Any = None
+    error: Any = None
+    choices: list[msgspec.Raw] | None = None
+    response: Any = None  # /v1/responses wraps its reply in events
+    message: Any = None  # so does /v1/messages; old vLLM put an error's text here
+    code: Any = None
+
+    @property
+    def failure(self) -> dict[str, Any] | None:
+        error = self.error
+        if self.type == "response.failed" and isinstance(self.response, dict):
+            error = self.response.get("error") or "failed"
+        elif not error and "error" in (self.type, self.object):
+            error = {"message": self.message, "code": self.code}
+        if not error:
+            return None
+        return error if isinstance(error, dict) else {"message": error}
+
+    def absorb(self, event: "Report") -> None:
+        """Add an event's figures to those of the stream so far."""
+        inner = event.response or event.message
+        inner = inner if isinstance(inner, dict) else {}
+        self.id = self.id or inner.get("id")
+        self.metrics = event.metrics or self.metrics
+        if isinstance(usage := event.usage or inner.get("usage"), dict):
+            self.usage = (self.usage or {}) | usage
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        return _count(self.usage, "prompt_tokens") or _count(self.usage, "input_tokens")
+
+    @property
+    def output_tokens(self) -> int | None:
+        return _count(self.usage, "completion_tokens") or _count(self.usage, "output_tokens")
+
+    @property
+    def cached_tokens(self) -> int | None:
+        details = _field(self.usage, "prompt_tokens_details")
+        cached = _count(details or _field(self.usage, "input_tokens_details"), "cached_tokens")
+        return cached if cached is not None and cached <= (self.prompt_tokens or 0) else None
+
+
+_decoder = msgspec.json.Decoder(Report)
+
+
+def decode(body: bytes) -> Report:
+    """Never raises: a body that can't be read reports nothing."""
+    try:
+        return _decoder.decode(body)
+    except (ValueError, RecursionError):
+        pass
+    try:  # Python's parser also takes NaN and lone surrogates, which vLLM can send
+        found = json.loads(body)
+        fields = {name: found[name] for name in Report.__struct_fields__ if name in found}
+        return Report(**fields)
+    except (ValueError, TypeError, RecursionError):
+        return Report()
+
+
+@dataclass(slots=True)
+class Witness:
+    """What the gateway saw for itself of one exchange."""
+
+    elapsed: float  # seconds
+    sequences: int = 1
+    plain: bool = False  # the engine is known not to speculate
+    first_token: float | None = None  # seconds after sending; streams only
+    token_events: int | None = None  # only where an event stands for a step
+
+
+def outcome_of(report: Report, seen: Witness) -> Outcome | None:
+    """The best account that the reply allows, or None if it doesn't say how long it was."""
+    tokens = report.output_tokens
+    if tokens is None:
+        return None
+    limit = seen.elapsed * 1.05 + _CLOCK_SLACK
+    queue = _seconds(report.metrics, "queue_time_ms", limit)
+    prefill = _seconds(report.metrics, "time_to_first_token_ms", limit) or None
+    decode = _seconds(report.metrics, "generation_time_ms", limit) or None
+    timed_by_engine = decode is not None
+    if decode is None and seen.first_token is not None:
+        queue, prefill, decode = None, seen.first_token, seen.elapsed - seen.first_token
+
+    source, steps, acceptance = Source.TIMINGS, None, None
+    if seen.sequences == 1 and tokens > 1:
+        counts = _field(report.metrics, "speculative_decoding")
+        acceptance = _acceptance(counts, tokens) if counts else None
+        if acceptance:
+            # Not the engine's mean accepted length, which leaves out steps that had no draft.
+            steps = max(tokens - 1 - acceptance.accepted, acceptance.drafts)
+            source = Source.REPLY
+        elif seen.plain:
+            source, steps = Source.REPLY if timed_by_engine else Source.TIMINGS, tokens - 1
+        elif seen.token_events and tokens / MAX_LENGTH <= seen.token_events - 1 < tokens + 1:
+            # The end-of-text token can arrive in an event of its own, or with none.
+            source, steps = Source.CHUNKS, min(seen.token_events, tokens) - 1
+    return Outcome(
+        output_tokens=tokens,
+        elapsed=seen.elapsed,
+        source=source,
+        steps=steps,
+        acceptance=acceptance,
+        prompt_tokens=report.prompt_tokens,
+        cached_tokens=report.cached_tokens,
+        queue_time=queue,
+        prefill_time=prefill,
+        decode_time=decode,
+    )
+
+
+def _acceptance(counts: Any, tokens: int) -> Acceptance | None:
+    drafts = _count(counts, "num_spec_steps")
+    drafted = _count(counts, "num_draft_tokens")
+    accepted = _count(counts, "num_accepted_draft_tokens")
+    histogram = _field(counts, "acceptance_histogram")  # entry i: steps that accepted exactly i
+    if drafts is None or drafted is None or accepted is None:
+        return None
+    if not isinstance(histogram, list) or not 1 < len(histogram) <= MAX_LENGTH + 1:
+        return None
+    if not all(type(steps) is int and steps >= 0 for steps in histogram):
+        return None
+    length = len(histogram) - 1
+    per_position = tuple(accumulate(histogram[:0:-1]))[::-1]
+    adds_up = sum(histogram) == drafts and sum(per_position) == accepted
+    # The last step's tokens are counted even where the reply's end cut them off.
+    fits = accepted <= drafted <= drafts * length and drafts + accepted <= tokens + length
+    return Acceptance(drafts, drafted, accepted, per_position) if adds_up and fits else None
+
+
+def _field(holder: Any, name: str) -> Any:
+    return holder.get(name) if type(holder) is dict else None
+
+
+def _count(holder: Any, name: str) -> int | None:
+    value = _field(holder, name)
+    return value if type(value) is int and 0 <= value < _MAX_COUNT else None
+
+
+def _seconds(holder: Any, name: str, limit: float) -> float | None:
+    value = _field(holder, name)
+    return value / 1000 if type(value) in (int, float) and 0 <= value <= limit * 1000 else None
+
+
+def refused_under_speculation(error: dict[str, Any] | None) -> bool:
+    """Whether an engine without speculation might take the request that got this error."""
+    return error is not None and "with speculative decoding" in str(error.get("message")).lower()
