@@ -32,6 +32,15 @@ class ApiError(Exception):
         return _KINDS.get(self.status, "invalid_request_error")
 
     @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        headers = [(b"content-type", b"application/json")]
+        if self.retry_after:
+            headers.append((b"retry-after", b"%d" % self.retry_after))
+        if self.status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        return headers
+
+    @property
     def body(self) -> bytes:
         # The message may quote a client's text, lone surrogates and all.
         message = str(self).encode(errors="backslashreplace").decode()

@@ -1,0 +1,84 @@
+"""The ASGI application. Relayed routes bypass FastAPI, which serves the rest."""
+
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from engines.dialects import DIALECTS, STORED
+from gateway import stored
+from gateway.admin import admin_routes
+from gateway.errors import ApiError
+from gateway.intake import unknown_model
+from gateway.relay import Relay
+from gateway.service import Gateway
+
+
+class App:
+    def __init__(self, gateway: Gateway) -> None:
+        self._relay = Relay(gateway)
+        self._api = _build_api(gateway)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, method = scope["path"], scope["method"]
+        if method == "POST" and (dialect := DIALECTS.get(path)):
+            await self._relay.handle(scope, receive, send, dialect)
+        elif method in stored.ROUTES and stored.ROUTES[method].fullmatch(path):
+            await self._relay.handle(scope, receive, send, STORED)
+        else:
+            await self._api(scope, receive, send)
+
+
+def _build_api(gateway: Gateway) -> FastAPI:
+    api = FastAPI(openapi_url=None, redirect_slashes=False)
+    for kind in (ApiError, HTTPException, RequestValidationError):
+        api.add_exception_handler(kind, _error_reply)
+
+    async def as_admin(request: Request) -> None:
+        gateway.access.admin(request.headers)
+
+    api.include_router(admin_routes(gateway), dependencies=[Depends(as_admin)])
+
+    @api.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Any:
+        return {"status": "ok"}
+
+    @api.api_route("/ready", methods=["GET", "HEAD"])
+    async def ready() -> Any:
+        if not gateway.fleet.ready:
+            raise ApiError(503, "no_engine", "No engine is up.", retry_after=5)
+        return {"status": "ready"}
+
+    def cards(request: Request) -> dict[str, dict[str, Any]]:
+        key, serving = gateway.access.client(request.headers), gateway.fleet.serving
+        return {name: each.card for name, each in serving.items() if not key or key.may_use(name)}
+
+    @api.get("/v1/models")
+    async def models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": list(cards(request).values())})
+
+    @api.get("/v1/models/{name:path}")
+    async def model(request: Request, name: str) -> Response:
+        known = cards(request)
+        if name not in known:
+            raise unknown_model(name, known)
+        return JSONResponse(known[name])
+
+    return api
+
+
+async def _error_reply(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = ApiError(400, "invalid_parameter", first["msg"], param=str(first["loc"][-1]))
+    elif isinstance(error, HTTPException) and (error.status_code == 405 or path in DIALECTS):
+        error = ApiError(405, "wrong_method", f"{path[:200]} does not take {request.method}.")
+    elif not isinstance(error, ApiError):
+        error = ApiError(404, "unknown_route", f"This gateway has no route {path[:200]}.")
+    reply = Response(error.body, error.status)
+    reply.raw_headers += error.headers
+    return reply

@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.classifiers import load_classifier
+from gateway.config import load_config
+
+
+def check(file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy file.")]) -> None:
+    """Validate a policy file, and print what it would launch."""
+    config = load_config(file)
+    if config.classifier.model:
+        load_classifier(config.classifier.model)
+    for engine in config.engines:
+        if engine.url:
+            setting = engine.setting.label if engine.setting else "setting not declared"
+            print(f"{engine.name}: attach to {engine.url} ({setting})")
+        else:
+            print(f"{engine.name}: launch\n  {config.launch_of(engine).display()}")
+    print(f"{file} is valid: {config.routing.policy} routing, tuning {config.tuning.mode}.")

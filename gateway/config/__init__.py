@@ -1,0 +1,7 @@
+"""The policy file: its schema, and how it is read."""
+
+from gateway.config.engines import EngineConfig
+from gateway.config.loading import load_config
+from gateway.config.schema import Config
+
+__all__ = ["Config", "EngineConfig", "load_config"]

@@ -1,0 +1,165 @@
+"""The policy file's `engines` and `launch` sections."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from engines.launch import OWN_FLAGS, Launch, flag_values
+from gateway.config.fields import Location, Mistake, Name, Port, Seconds, Secret, Section
+from policies.settings import PLAIN, Setting
+from policies.workloads import canonical_name
+
+_METHODS = {
+    name.replace("_", ""): name
+    for name in ("eagle3", "dflash", "dspark", "ngram", "ngram_gpu", "draft_model", "gemma4_mtp")
+} | dict.fromkeys(("none", "off", "baseline"), PLAIN)
+
+
+def canonical_method(text: str) -> str:
+    """vLLM's spelling of a method, so that `EAGLE-3` is `eagle3`. Unknown ones are kept."""
+    name = canonical_name(text)
+    return _METHODS.get(name.replace("_", ""), name)
+
+
+def engine_url(text: str) -> str:
+    """An engine's base address, however it was copied: with `/v1`, a slash, or no scheme."""
+    text = text.strip()
+    example = "write it like http://127.0.0.1:8001"
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        port = parts.port
+    except ValueError:
+        raise ValueError(f"this URL has a bad host or port; {example}") from None
+    if "@" in parts.netloc:
+        raise ValueError("a URL can't hold credentials; put the engine's key in `api_key`")
+    plain = re.fullmatch(r"[!-~]+", text) and not parts.query and not parts.fragment
+    if parts.scheme not in ("http", "https") or not parts.hostname or port == 0 or not plain:
+        raise ValueError(f"{text!r} is not an engine's URL; {example}")
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value or []
+
+
+def _check_args(args: tuple[str, ...]) -> tuple[str, ...]:
+    for flag, key in OWN_FLAGS.items():
+        if flag_values(args, flag) is not None:
+            raise ValueError(f"draftgate sets {flag} itself; {key}")
+    return args
+
+
+def _gpu_list(value: Any) -> Any:
+    if isinstance(value, int):
+        raise ValueError(f"list the GPUs by their index, like [{value}] or [0, 1]")
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _env_value(value: Any) -> Any:
+    return str(int(value)) if isinstance(value, bool) else value
+
+
+Args = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_check_args)]
+Env = dict[str, Annotated[str, BeforeValidator(_env_value)]]
+Method = Annotated[str, AfterValidator(canonical_method)]
+
+
+class Speculative(Section):
+    """vLLM's `--speculative-config`. Keys that draftgate doesn't know go to vLLM as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    method: Method | None = None
+    model: str | None = None
+    num_speculative_tokens: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _names_a_method(self) -> Self:
+        if not self.method and not self.model:
+            raise ValueError("add a `method`, like {method: ngram, num_speculative_tokens: 3}")
+        return self
+
+    @property
+    def setting(self) -> Setting:
+        return Setting() if self.method == PLAIN else Setting.from_config(self.model_dump())
+
+
+class LaunchConfig(Section):
+    """What all launched engines have in common."""
+
+    command: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] = ("vllm",)
+    args: Args = ()
+    env: Env = {}
+    log_directory: Location | None = None
+    startup_timeout: Seconds = 3600  # a first start downloads and compiles the model
+
+
+class EngineConfig(Section):
+    name: Name
+    url: Annotated[str, AfterValidator(engine_url)] | None = None
+    discover: bool = False
+    model: Annotated[str, AfterValidator(str.strip)] | None = None
+    speculative: Speculative | None = None
+    api_key: Secret | None = None
+    max_in_flight: PositiveInt | None = None
+    max_num_seqs: PositiveInt | None = None
+    gpus: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_gpu_list)] = ()
+    port: Port | None = None
+    args: Args = ()
+    env: Env = {}
+
+    @field_validator("speculative", mode="before")
+    @classmethod
+    def _as_on_a_command_line(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return json.loads(value) if value.lstrip().startswith("{") else {"method": value}
+        return value or None
+
+    @model_validator(mode="after")
+    def _attached_or_launched(self) -> Self:
+        if not self.url and not self.model:
+            raise ValueError("give a `url` to use a running engine, or a `model` to launch one")
+        for key in ("port", "args", "env") if self.url else ():
+            if getattr(self, key):
+                raise Mistake("this is only for launched engines; remove it, or the `url`", key)
+        if self.discover and not self.url:
+            raise Mistake("discovery needs a `url` whose host name lists the engines", "discover")
+        return self
+
+    @property
+    def setting(self) -> Setting | None:
+        """None where the file doesn't say how an attached engine speculates."""
+        if self.speculative:
+            return self.speculative.setting
+        return Setting() if not self.url or "speculative" in self.model_fields_set else None
+
+    def to_launch(self, common: LaunchConfig, logs: Path, api_key: str | None = None) -> Launch:
+        assert self.model is not None and self.setting is not None
+        batch = ("--max-num-seqs", str(self.max_num_seqs)) if self.max_num_seqs else ()
+        return Launch(
+            name=self.name,
+            model=self.model,
+            log=logs / f"{self.name}.log",
+            setting=self.setting,
+            command=common.command,
+            args=common.args + self.args + batch,
+            env=common.env | self.env,
+            gpus=self.gpus,
+            port=self.port,
+            api_key=api_key,
+            startup_timeout=common.startup_timeout,
+        )

@@ -1,0 +1,86 @@
+"""The policy file's `routing` and `classifier` sections."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from gateway.config.fields import Location, Many, Mistake, Section, Spelled, Workload
+from policies.classifier import MAX_WORKLOADS, WorkloadRule
+from policies.router import DEFAULT_EXPLORATION
+from policies.rules import Rule
+from policies.workloads import WORKLOADS
+
+Policy = Annotated[Literal["adaptive", "least_load", "round_robin", "static"], Spelled]
+
+
+class RuleConfig(Section):
+    workloads: Many[Workload] = ()
+    models: Many[str] = ()
+    keys: Many[str] = ()
+    pin: Many[str] = ()
+    bar: Many[str] = ()
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not self.pin and not self.bar:
+            raise ValueError("a rule needs `pin` or `bar`, with the names of engines")
+        return self
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(**self.model_dump())
+
+
+class RoutingConfig(Section):
+    policy: Policy = "adaptive"
+    objective: Annotated[Literal["throughput", "latency"], Spelled] = "throughput"
+    exploration: Annotated[float, Field(ge=0, le=0.5)] = DEFAULT_EXPLORATION
+    rules: Many[RuleConfig] = ()
+    weights: dict[Workload, dict[str, NonNegativeFloat]] = {}
+
+    @model_validator(mode="after")
+    def _static_has_weights(self) -> Self:
+        if self.policy == "static" and not self.weights:
+            message = "the static policy needs weights, like {code: {a: 3, b: 1}}"
+            raise Mistake(message, "weights")
+        for workload, weights in self.weights.items():
+            if not any(weights.values()):
+                raise Mistake("give at least one engine a weight above 0", "weights", workload)
+        return self
+
+
+class WorkloadConfig(Section):
+    name: Workload
+    headers: dict[str, str] = {}
+    keys: Many[str] = ()
+    models: Many[str] = ()
+    pattern: str | None = None
+
+    @model_validator(mode="after")
+    def _compiles(self) -> Self:
+        _ = self.rule
+        return self
+
+    @property
+    def rule(self) -> WorkloadRule:
+        return WorkloadRule(**self.model_dump())
+
+
+class ClassifierConfig(Section):
+    enabled: bool = True
+    model: Location | None = None
+    workloads: Many[WorkloadConfig] = ()
+
+    @model_validator(mode="after")
+    def _few_enough(self) -> Self:
+        if len(self.names) - len(WORKLOADS) > MAX_WORKLOADS:
+            raise Mistake(f"define at most {MAX_WORKLOADS} workloads of your own", "workloads")
+        return self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*WORKLOADS, *(each.name for each in self.workloads)]))
+
+    @property
+    def rules(self) -> tuple[WorkloadRule, ...]:
+        return tuple(each.rule for each in self.workloads)

@@ -1,0 +1,139 @@
+"""The policy file as a whole, and the checks that span its sections."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from engines.launch import Launch
+from gateway.config.auth import AuthConfig
+from gateway.config.engines import EngineConfig, LaunchConfig
+from gateway.config.fields import Many, Mistake, Seconds, Section, require_unique
+from gateway.config.routing import ClassifierConfig, RoutingConfig
+from gateway.config.state import StateConfig
+from gateway.config.tuning import TuningConfig
+
+VERSION = 1
+MAX_ENGINES = 1024
+
+
+class ServerConfig(Section):
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    workers: Annotated[int, Field(ge=1, le=64)] = 1
+    drain_timeout: Seconds = 25  # within the 30 s that Kubernetes allows by default
+    allowed_hosts: Many[str] = ()
+
+
+class LimitsConfig(Section):
+    max_body_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(64 << 20)
+    max_in_flight: PositiveInt | None = None
+    queue_size: NonNegativeInt = 1024
+    queue_timeout: Seconds = 30
+    retries: NonNegativeInt = 2
+    probe_interval: Seconds = 1
+    stall_timeout: Seconds = 30
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="DRAFTGATE_", env_nested_delimiter="__", extra="forbid", frozen=True
+    )
+
+    version: int
+    engines: Annotated[tuple[EngineConfig, ...], Field(max_length=MAX_ENGINES)]
+    launch: LaunchConfig = LaunchConfig()
+    server: ServerConfig = ServerConfig()
+    routing: RoutingConfig = RoutingConfig()
+    classifier: ClassifierConfig = ClassifierConfig()
+    limits: LimitsConfig = LimitsConfig()
+    tuning: TuningConfig = TuningConfig()
+    state: StateConfig = StateConfig()
+    auth: AuthConfig = AuthConfig()
+
+    _pool_name: str = "default"
+
+    @classmethod
+    def settings_customise_sources(cls, settings_cls: Any, *args: Any, **sources: Any) -> Any:
+        # `load_config` layers file, environment and flags, so that it can say which was wrong.
+        return (sources["init_settings"],)
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != VERSION:
+            raise ValueError(f"this draftgate reads version {VERSION}; write `version: {VERSION}`")
+        return version
+
+    @model_validator(mode="after")
+    def _engines_differ(self) -> Self:
+        if not self.engines:
+            example = "{name: a, url: 'http://127.0.0.1:8001'}"
+            raise Mistake(f"list at least one engine, like {example}", "engines")
+        require_unique([engine.name for engine in self.engines], "engines")
+        seen: dict[str | int, str] = {self.server.port: "the gateway"}
+        for index, engine in enumerate(self.engines):
+            key, address = ("url", engine.url) if engine.url else ("port", engine.port)
+            if address in seen:
+                message = f"{seen[address]} has this {key} already; give each its own"
+                raise Mistake(message, "engines", index, key)
+            if address:
+                seen[address] = f"engine {engine.name!r}"
+        return self
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        engines = [engine.name for engine in self.engines]
+        keys = [key.name for key in self.auth.api_keys]
+        workloads = self.classifier.names
+        for index, rule in enumerate(self.routing.rules):
+            at = ("routing", "rules", index)
+            _require_known(rule.pin, engines, "engine", *at, "pin")
+            _require_known(rule.bar, engines, "engine", *at, "bar")
+            _require_known(rule.keys, keys, "key", *at, "keys")
+            _require_known(rule.workloads, workloads, "workload", *at, "workloads")
+        for workload, weights in self.routing.weights.items():
+            _require_known([workload], workloads, "workload", "routing", "weights", workload)
+            _require_known(weights, engines, "engine", "routing", "weights", workload)
+        for index, defined in enumerate(self.classifier.workloads):
+            _require_known(defined.keys, keys, "key", "classifier", "workloads", index, "keys")
+        return self
+
+    @property
+    def state_directory(self) -> Path:
+        """Where this gateway keeps what outlives it. By default, each pool has its own."""
+        if self.state.directory:
+            return self.state.directory
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        return home / "draftgate" / self._pool_name
+
+    def name_pool(self, path: Path | None) -> None:
+        """Name the pool after its file, which outlasts edits, or else after its engines."""
+        origin = path.absolute() if path else sorted(str(engine.url) for engine in self.engines)
+        digest = hashlib.sha256(os.fsencode(str(origin))).hexdigest()[:8]
+        self._pool_name = f"{path.stem if path else 'engines'}-{digest}"
+
+    def engine_key(self, engine: EngineConfig) -> str | None:
+        key = engine.api_key or self.auth.engine_key
+        return key.get_secret_value() if key else None
+
+    def launch_of(self, engine: EngineConfig) -> Launch:
+        logs = self.launch.log_directory or self.state_directory / "logs"
+        return engine.to_launch(self.launch, logs, self.engine_key(engine))
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [self.launch_of(engine) for engine in self.engines if not engine.url]
+
+
+def _require_known(
+    names: Iterable[str], known: Collection[str], kind: str, *key: str | int
+) -> None:
+    for name in names:
+        if name not in known:
+            fix = f"use one of: {', '.join(known)}" if known else "define it first"
+            raise Mistake(f"there is no {kind} named {name!r}; {fix}", *key)

@@ -1,0 +1,161 @@
+"""Finds a call an engine, or makes it wait for one."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from gateway.calls import Call
+from gateway.config.schema import LimitsConfig
+from gateway.errors import ApiError
+from gateway.fleet import Fleet
+from gateway.links import Link
+from policies.observations import Observation, Placement
+from policies.requests import Outcome
+from policies.router import Router
+from policies.rules import allowed
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A call's place on an engine. It must be handed back to `Dispatcher.release`."""
+
+    link: Link
+    placement: Placement | None  # None where nothing is generated, so nothing is learned
+
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    call: Call
+    excluded: Collection[str]
+    turn: asyncio.Future[Ticket]
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, router: Router, limits: LimitsConfig) -> None:
+        self.limits = limits
+        self._fleet = fleet
+        self._router = router
+        self._queue: dict[_Waiter, None] = {}  # in order of arrival
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    async def ticket(self, call: Call, excluded: Collection[str]) -> Ticket:
+        """Raises ApiError if no engine can take the call, now or after a wait."""
+        return self._place(call, excluded) or await self._wait(call, excluded)
+
+    def _place(self, call: Call, excluded: Collection[str]) -> Ticket | None:
+        """None if every engine that could take the call is full. ApiError if none could."""
+        request, now = call.request, time.monotonic()
+        assert request is not None
+        links = self._able(call, excluded)
+        # With every breaker open, a doubtful engine is better than a certain failure.
+        links = [
+            each for each in links if not each.breaker.open or each.breaker.admits(now)
+        ] or links
+        links = [each for each in links if each.max_in_flight is None or _has_room(each)]
+        if not links:
+            return None
+        if call.dialect.generates:
+            placement = self._router.route(request, [link.engine for link in links], now)
+            if placement is None:
+                raise _no_engine(request.model)
+            ticket = Ticket(self._fleet.links[placement.engine.name], placement)
+        else:
+            ticket = Ticket(min(links, key=lambda link: link.in_flight), None)
+        link = ticket.link
+        link.breaker.sent(now)
+        link.monitor.sent += 1
+        link.monitor.prompts[ticket] = request.prompt_tokens
+        return ticket
+
+    async def _wait(self, call: Call, excluded: Collection[str]) -> Ticket:
+        if len(self._queue) >= self.limits.queue_size:
+            raise ApiError(
+                429, "queue_full", "Every engine is busy and the queue is full.", retry_after=1
+            )
+        waiter = _Waiter(call, excluded, asyncio.get_running_loop().create_future())
+        self._queue[waiter] = None
+        began, turn = time.monotonic(), waiter.turn
+        try:
+            async with asyncio.timeout(self.limits.queue_timeout - call.queued):
+                return await turn
+        except BaseException as error:
+            if turn.done() and not turn.cancelled() and not turn.exception():
+                self.release(turn.result(), None)  # its turn came just as it left
+            if isinstance(error, TimeoutError):
+                message = f"No engine had room within {self.limits.queue_timeout:g} s."
+                raise ApiError(503, "queue_timeout", message, retry_after=5) from None
+            raise
+        finally:
+            self._queue.pop(waiter, None)
+            call.queued += time.monotonic() - began
+
+    def release(self, ticket: Ticket, outcome: Outcome | None) -> Observation | None:
+        link, observation = ticket.link, None
+        del link.monitor.prompts[ticket]
+        if ticket.placement:
+            observation = self._router.finish(ticket.placement, outcome, time.monotonic())
+        if self._queue:
+            self.advance(link)
+        return observation
+
+    def advance(self, freed: Link | None = None) -> None:
+        """Give waiting calls whatever room there is now, oldest first."""
+        for waiter in list(self._queue):
+            if freed and not _has_room(freed):
+                return
+            if waiter.turn.done():
+                continue
+            try:
+                ticket = self._place(waiter.call, waiter.excluded)
+            except ApiError as error:
+                waiter.turn.set_exception(error)
+            else:
+                if ticket is None:
+                    continue
+                waiter.turn.set_result(ticket)
+            del self._queue[waiter]
+
+    async def run(self) -> None:
+        """Room also appears when another replica's request ends, or a breaker's pause does."""
+        while True:
+            await asyncio.sleep(0.2)
+            self.advance()
+
+    def _able(self, call: Call, excluded: Collection[str]) -> list[Link]:
+        request, rules = call.request, self._fleet.rules
+        assert request is not None
+        serving = self._fleet.serving.get(request.model)
+        links = serving.links if serving else []
+        if excluded:
+            links = [link for link in links if link.name not in excluded]
+        if rules:
+            links = [link for link in links if allowed(rules, request, link.name)]
+        least, most = call.context
+        if serving and links and most > serving.shortest:
+            # Take the longest context on offer unless a shorter one surely holds the call. One
+            # that surely can't is asked only if no engine at all could, to word the refusal.
+            contexts = serving.contexts
+            on_offer = max(contexts[link.name] for link in links)
+            if on_offer < least <= serving.longest:
+                message = (
+                    f"No engine whose context can hold this request is up for `{request.model}`."
+                )
+                raise ApiError(503, "no_engine", message, retry_after=5)
+            links = [each for each in links if contexts[each.name] >= min(most, on_offer)]
+        if not links:
+            raise _no_engine(request.model)
+        return links
+
+
+def _has_room(link: Link) -> bool:
+    limit = link.max_in_flight
+    return limit is None or link.in_flight + link.engine.elsewhere < limit
+
+
+def _no_engine(model: str) -> ApiError:
+    message = f"No engine that serves `{model}`, and that the rules allow, is up."
+    return ApiError(503, "no_engine", message, retry_after=5)

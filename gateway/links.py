@@ -1,0 +1,139 @@
+"""The link to one engine: its connections, its health and its place in the router."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+
+from engines.client import Client
+from engines.health import Model, Monitor
+from engines.supervisor import Phase
+from gateway.seats import Seat
+from policies.breakers import Breaker
+from policies.pool import Engine
+from policies.requests import Reading
+from policies.router import Router
+
+log = logging.getLogger("draftgate")
+
+
+class Link:
+    def __init__(
+        self, seat: Seat, api_key: str | None, router: Router, on_change: Callable[[], None]
+    ) -> None:
+        self.name = seat.name
+        self.seat = seat
+        self.api_key = api_key
+        self.client = Client(seat.url, api_key, seat.address)
+        self.monitor = Monitor(self.client, self._changed, self._restarted, self._read)
+        self.breaker = Breaker()
+        self.drained = False  # by an operator
+        self.retired = False  # no longer in the pool, but finishing its requests
+        self.max_in_flight: int | None = None
+        self.reading: Reading | None = None  # the latest
+        self._router = router
+        self._on_change = on_change
+        self._run = f"seen {time.time()}"  # stands for a start time that /metrics doesn't give
+        self._logged: str | None = ""
+        self._batch_limit: int | None = None
+        self.engine = Engine(self.name, "", None)
+        self._identify()
+
+    @property
+    def in_flight(self) -> int:
+        """This process's requests."""
+        return len(self.monitor.prompts)
+
+    @property
+    def problem(self) -> str | None:
+        if self.seat.phase is Phase.FAILED:
+            return "it stopped, and will be started again"
+        if self.seat.phase in (Phase.LOADING, Phase.STOPPED):
+            return f"it is {self.seat.phase}"
+        return self.monitor.problem
+
+    @property
+    def in_service(self) -> bool:
+        return self.problem is None and not self.drained and not self.seat.held
+
+    @property
+    def models(self) -> dict[str, Model]:
+        return self.monitor.models or {
+            name: Model({"id": name, "object": "model", "created": 0, "owned_by": "vllm"})
+            for name in self.seat.models
+        }
+
+    @property
+    def model(self) -> str | None:
+        """The first name that it serves, which is not an adapter's."""
+        return next((name for name, model in self.models.items() if not model.is_adapter), None)
+
+    @property
+    def plain(self) -> bool:
+        """Whether the policy file or its counters say that it is, and neither denies it."""
+        setting, counters = self.seat.setting, self.monitor.counters
+        speculates = (setting and setting.speculates) or (counters and counters.acceptance)
+        return bool(setting or counters) and not speculates
+
+    @property
+    def warnings(self) -> list[str]:
+        setting, counters = self.seat.setting, self.monitor.counters
+        if setting is None or counters is None:
+            return []
+        length = len(counters.acceptance.per_position) if counters.acceptance else 0
+        differs = length and setting.length and length != setting.length
+        if setting.speculates == bool(counters.acceptance) and not differs:
+            return []
+        shown = f"drafts of {length} tokens" if counters.acceptance else "no speculation"
+        return [f"the policy file says {setting.label}, but the engine's /metrics shows {shown}"]
+
+    def reseat(self, seat: Seat) -> None:
+        before, self.seat = self.seat, seat
+        if seat.pid != before.pid and before.pid:
+            self.monitor.problem = "it has not answered since it restarted"
+        if seat.phase is not before.phase:
+            self.monitor.look_now()
+        self._identify()
+
+    def _identify(self) -> None:
+        """Tie the router's estimates to the setting or, where that is unknown, to this run."""
+        seat, counters = self.seat, self.monitor.counters
+        if seat.setting is None:
+            parts = [
+                self.name,
+                seat.url,
+                counters.started if counters and counters.started else self._run,
+            ]
+        else:
+            config = json.dumps(seat.setting.to_config(), sort_keys=True)
+            parts = [self.model or "", f"{len(seat.gpus) or 1} GPU", config]
+        identity = " | ".join(parts)
+        known = (self.engine.identity, self._batch_limit) == (identity, seat.batch_limit)
+        if not known and not self.retired:
+            self._batch_limit = seat.batch_limit  # the router may revise the engine's own
+            self.engine = Engine(self.name, identity, seat.setting, seat.batch_limit)
+            self._router.add(self.engine, time.monotonic())
+
+    def _changed(self) -> None:
+        self._identify()
+        problem = self.monitor.problem
+        if problem is None and self._logged is not None:
+            log.info("engine %s is up at %s, serving %s", self.name, self.seat.url, self.model)
+        elif problem and self.seat.phase in (None, Phase.RUNNING):
+            log.warning("engine %s is out of service: %s", self.name, problem)
+        self._logged = problem
+        self._on_change()
+
+    def _restarted(self) -> None:
+        if self.retired:
+            return
+        self._run = f"seen {time.time()}"
+        self.breaker.succeeded()
+        self._identify()
+        self._router.restarted(self.engine, time.monotonic())
+        self._on_change()
+
+    def _read(self, reading: Reading) -> None:
+        self.reading = reading
+        if not self.retired:
+            self._router.read(self.engine, reading, time.monotonic())

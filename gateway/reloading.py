@@ -1,0 +1,64 @@
+"""Applies the policy file again when it changes, or on SIGHUP."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from gateway.config import Config
+from gateway.config.document import MAX_BYTES
+from gateway.errors import UsageError
+from gateway.service import Gateway
+
+log = logging.getLogger("draftgate")
+
+INTERVAL = 0.5  # seconds
+_SETTLE = 0.2  # seconds that a file must stay the same, since half of one can be valid
+_BOUND = {"host", "port", "workers", "drain_timeout"}  # read once, at the start
+
+
+class Reloader:
+    def __init__(self, gateway: Gateway, path: Path | None, load: Callable[[], Config]) -> None:
+        self._gateway = gateway
+        self._path = path
+        self._load = load
+        self._asked = asyncio.Event()
+        self._applied = self._contents()
+
+    def ask(self) -> None:
+        self._asked.set()
+
+    async def run(self) -> None:
+        # Contents are compared, not times: Kubernetes swaps a link, and editors rename.
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._asked.wait(), INTERVAL)
+            contents = self._contents()
+            if contents == self._applied and not self._asked.is_set():
+                continue
+            await asyncio.sleep(_SETTLE)
+            if contents == self._contents():
+                self._asked.clear()
+                self._applied = contents
+                self._reload()
+
+    def _contents(self) -> bytes | None:
+        if self._path and self._path.is_file():
+            with contextlib.suppress(OSError), self._path.open("rb") as file:
+                return file.read(MAX_BYTES + 1)
+        return None
+
+    def _reload(self) -> None:
+        gateway, old = self._gateway, self._gateway.config
+        try:
+            new = self._load()
+            server = new.server.model_copy(update=old.server.model_dump(include=_BOUND))
+            gateway.reconfigure(new.model_copy(update={"server": server, "state": old.state}))
+        except UsageError as error:
+            gateway.warn("policy", f"The policy file was not applied; the old one holds.\n{error}")
+            return
+        waiting = server != new.server or old.state != new.state
+        message = "Changes to `state`, and to `server` but for `allowed_hosts`, need a restart."
+        gateway.warn("policy", message if waiting else None)
+        log.info("the policy file was applied")

@@ -1,0 +1,54 @@
+"""A seat is one place in the pool: where an engine is, and what the operator said about it."""
+
+from dataclasses import dataclass
+
+from engines.launch import Launch
+from engines.supervisor import Phase
+from gateway.config import EngineConfig
+from policies.settings import Setting
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    name: str
+    entry: str  # the policy file's engine; discovery makes several seats of one
+    url: str
+    address: str | None = None  # found by discovery
+    setting: Setting | None = None
+    models: tuple[str, ...] = ()  # expected, until the engine lists its own
+    gpus: tuple[int, ...] = ()
+    batch_limit: int | None = None
+    # Launched engines only:
+    phase: Phase | None = None
+    pid: int | None = None
+    held: bool = False  # out of service for a restart
+
+
+def attached_seat(engine: EngineConfig, address: str | None = None) -> Seat:
+    assert engine.url is not None
+    suffix = "." + address.replace(".", "-").replace(":", "-") if address else ""
+    return Seat(
+        name=engine.name + suffix,
+        entry=engine.name,
+        url=engine.url,
+        address=address,
+        setting=engine.setting,
+        models=(engine.model,) if engine.model else (),
+        gpus=engine.gpus,
+        batch_limit=engine.max_num_seqs,
+    )
+
+
+def launched_seat(launch: Launch, url: str, phase: Phase, pid: int | None, held: bool) -> Seat:
+    return Seat(
+        name=launch.name,
+        entry=launch.name,
+        url=url,
+        setting=launch.setting,
+        models=tuple(launch.served_models),
+        gpus=launch.gpus,
+        batch_limit=launch.batch_limit,
+        phase=phase,
+        pid=pid,
+        held=held,
+    )

@@ -1,0 +1,121 @@
+"""Runs a gateway as a process: its socket, its signals and its orderly end."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import logging
+import math
+import resource
+import shlex
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import uvicorn
+
+from gateway.app import App
+from gateway.config import Config
+from gateway.config.schema import ServerConfig
+from gateway.errors import UsageError
+from gateway.reloading import Reloader
+from gateway.service import Gateway
+from gateway.tasks import background
+
+log = logging.getLogger("draftgate")
+
+_BACKLOG = 8192
+_KEEP_ALIVE = 75  # seconds; longer than the 60 after which common load balancers give up
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, gateway: Gateway) -> None:
+        config = uvicorn.Config(
+            App(gateway),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE,
+            timeout_graceful_shutdown=math.ceil(gateway.config.server.drain_timeout),
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn's handlers would end the process before the engines are stopped
+
+    def stop(self) -> None:
+        """Drain. Asked a second time, end the requests that are left, each with an error."""
+        if self.should_exit:
+            for task in self.server_state.tasks:
+                task.cancel()
+        elif self.server_state.tasks:
+            log.info("draining %d requests; signal again to end them", len(self.server_state.tasks))
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if self.server_state.tasks:  # cancelled, and now sending their errors
+            await asyncio.wait(self.server_state.tasks, timeout=1)
+
+
+def listen(server: ServerConfig) -> socket.socket:
+    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+    try:
+        return socket.create_server((server.host, server.port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        where = f"{server.host}:{server.port}"
+        raise UsageError(
+            f"can't listen on {where}: {reason}; try another --host or --port"
+        ) from None
+
+
+async def run(config: Config, path: Path | None, load: Callable[[], Config]) -> None:
+    """Serve until SIGINT or SIGTERM. `load` reads the policy again, with the same flags."""
+    _lift_open_file_limit()
+    with listen(config.server) as listener:
+        gateway = Gateway(config)
+        server, reloader = HttpServer(gateway), Reloader(gateway, path, load)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, server.stop)
+        loop.add_signal_handler(signal.SIGTERM, server.stop)
+        loop.add_signal_handler(signal.SIGHUP, reloader.ask)
+        url = _url(listener)
+        log.info("listening on %s", url)
+        async with gateway.running(), background(reloader.run, lambda: _announce(gateway, url)):
+            gc.freeze()  # what was loaded at the start need not be scanned again
+            await server.serve([listener])
+
+
+async def _announce(gateway: Gateway, url: str) -> None:
+    fleet = gateway.fleet
+    while not fleet.ready:
+        await asyncio.sleep(0.2)
+    model = next(name for name, serving in fleet.serving.items() if serving.links)
+    messages = [{"role": "user", "content": "What is 12 times 12?"}]
+    body = shlex.quote(json.dumps({"model": model, "messages": messages, "max_tokens": 40}))
+    key = ' -H "Authorization: Bearer $KEY"' if gateway.config.auth.api_keys else ""
+    curl = f"curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d {body}"
+    log.info("ready. Try:\n\n  %s\n", curl)
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _lift_open_file_limit() -> None:
+    """A stream holds two sockets, so the usual limit of 1,024 would be a hidden cap."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (hard, 1 << 20, 10_240):  # macOS refuses its own hard limit
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            return

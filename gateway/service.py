@@ -1,0 +1,89 @@
+"""The gateway's parts, put together."""
+
+import contextlib
+import logging
+import random
+import time
+from collections.abc import AsyncIterator, Callable
+
+from gateway.access import Access
+from gateway.calls import Call
+from gateway.classifiers import load_classifier
+from gateway.config import Config
+from gateway.discovery import Discovery
+from gateway.dispatch import Dispatcher
+from gateway.fleet import Fleet
+from gateway.launcher import Launcher
+from gateway.tasks import background
+from policies.classifier import Classifier
+from policies.observations import Observation
+from policies.router import Router
+
+log = logging.getLogger("draftgate")
+
+
+class Gateway:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.started = time.time()
+        self.warnings: dict[str, str] = {}  # for operators, by the topic that may clear them
+        self.listeners: list[Callable[[Call], None]] = []  # get each call once it has ended
+        self.classifier = _classifier(config)
+        self.access = Access(config)
+        self.router = Router(random.Random())
+        self.fleet = Fleet(self.router)
+        self.dispatcher = Dispatcher(self.fleet, self.router, config.limits)
+        self.discovery = Discovery(self._reseat)
+        self.launcher = Launcher(self._reseat, self.fleet.in_flight)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.fleet.close)
+            stack.push_async_callback(self.launcher.close)
+            self._apply(self.config)
+            await self.discovery.look()
+            jobs = (self.launcher.run, self.discovery.run, self.dispatcher.run)
+            await stack.enter_async_context(background(*jobs))
+            await self.fleet.first_look()
+            yield
+
+    def learn(self, observation: Observation) -> None:
+        self.router.learn(observation, time.monotonic())
+
+    def reconfigure(self, config: Config) -> None:
+        """Take on a new policy. If this raises UsageError, nothing has changed."""
+        if config.classifier != self.config.classifier or config.classifier.model:
+            self.classifier = _classifier(config)
+        self._apply(config)
+
+    def warn(self, topic: str, message: str | None) -> None:
+        """Show a warning, in the log and to operators, until it is cleared with None."""
+        if message is None:
+            self.warnings.pop(topic, None)
+        elif self.warnings.get(topic) != message:
+            self.warnings[topic] = message
+            log.warning("%s", message)
+
+    def _apply(self, config: Config) -> None:
+        self.config = config
+        self.access.configure(config)
+        self.dispatcher.limits = config.limits
+        self.discovery.want(config.engines)
+        self.launcher.want(config.launches)
+        self._reseat()
+        exposed = (
+            f"NO API KEYS: anyone who can reach {config.server.host} can use these engines. "
+            "Set `auth.api_keys` in the policy file, or listen on 127.0.0.1."
+        )
+        self.warn("access", exposed if self.access.exposed else None)
+
+    def _reseat(self) -> None:
+        order = {engine.name: index for index, engine in enumerate(self.config.engines)}
+        seats = [*self.launcher.seats(), *self.discovery.seats()]
+        self.fleet.seat(self.config, sorted(seats, key=lambda seat: order.get(seat.entry, 0)))
+
+
+def _classifier(config: Config) -> Classifier:
+    section = config.classifier
+    return load_classifier(section.model, section.rules, enabled=section.enabled)

@@ -1,0 +1,74 @@
+"""Keeps a stored /v1/responses conversation with the engine that holds it."""
+
+import asyncio
+import re
+from collections import OrderedDict
+
+from engines.client import EngineError
+from gateway.calls import Call
+from gateway.errors import ApiError
+from gateway.fleet import Fleet
+from gateway.links import Link
+from policies.requests import Request
+
+REMEMBERED = 50_000  # ids; older ones, and other replicas', are found by asking the engines
+
+_ID = r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,199}"
+ROUTES = {
+    "GET": re.compile(rf"/v1/responses/({_ID})"),
+    "POST": re.compile(rf"/v1/responses/({_ID})/cancel"),
+}
+
+
+class StoredResponses:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._holders: OrderedDict[str, str] = OrderedDict()  # engine names by id
+
+    def note(self, response_id: object, link: Link) -> None:
+        if isinstance(response_id, str) and re.fullmatch(_ID, response_id):
+            self._holders[response_id] = link.name
+            if len(self._holders) > REMEMBERED:
+                self._holders.popitem(last=False)
+
+    async def take_in(self, call: Call) -> set[str]:
+        """Prepare a call that reads or cancels a response. Returns the engines to avoid."""
+        call.follows = call.scope["path"].split("/")[3]
+        holder = await self._holder(call)
+        model = next(name for name in holder.models if not call.key or call.key.may_use(name))
+        call.request = Request(call.id, model, "", key=call.key.name if call.key else None)
+        return self._fleet.links.keys() - {holder.name}
+
+    async def other_engines(self, call: Call) -> set[str]:
+        """Every engine but the one that holds the response that `call` follows."""
+        holder = await self._holder(call)
+        return self._fleet.links.keys() - {holder.name}
+
+    async def _holder(self, call: Call) -> Link:
+        assert call.follows is not None
+        links = [
+            link
+            for link in self._fleet.links.values()
+            if any(not call.key or call.key.may_use(name) for name in link.models)
+        ]
+        for link in links:
+            if link.name == self._holders.get(call.follows):
+                return link
+        if re.fullmatch(_ID, call.follows):
+            answers = await asyncio.gather(*(_holds(each, call.follows) for each in links))
+            for link, holds in zip(links, answers, strict=True):
+                if holds:
+                    self.note(call.follows, link)
+                    return link
+        message = f"No engine that is up holds the response `{call.follows[:200]}`."
+        raise ApiError(404, "response_not_found", message, param="response_id")
+
+
+async def _holds(link: Link, response_id: str) -> bool:
+    try:
+        return (
+            not link.problem
+            and (await link.client.fetch(f"/v1/responses/{response_id}")).status == 200
+        )
+    except EngineError:
+        return False
