@@ -79,7 +79,7 @@ def listen(server: ServerConfig) -> socket.socket:
 
 async def run(config: Config, path: Path | None, load: Callable[[], Config]) -> None:
     """Serve until SIGINT or SIGTERM. `load` reads the policy again, with the same flags."""
-    _lift_open_file_limit()
+    lift_open_file_limit()
     with listen(config.server) as listener:
         gateway = Gateway(config)
         server, reloader = HttpServer(gateway), Reloader(gateway, path, load)
@@ -112,7 +112,7 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _lift_open_file_limit() -> None:
+def lift_open_file_limit() -> None:
     """A stream holds two sockets, so the usual limit of 1,024 would be a hidden cap."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for limit in (hard, 1 << 20, 10_240):  # macOS refuses its own hard limit
