@@ -14,6 +14,7 @@ from gateway.discovery import Discovery
 from gateway.dispatch import Dispatcher
 from gateway.fleet import Fleet
 from gateway.launcher import Launcher
+from gateway.state.lease import Lease
 from gateway.tasks import background
 from policies.classifier import Classifier
 from policies.observations import Observation
@@ -23,8 +24,10 @@ log = logging.getLogger("draftgate")
 
 
 class Gateway:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, leads: bool = True) -> None:
         self.config = config
+        self.leads = leads  # of a gateway's processes, one launches engines and tunes
+        self.lease = Lease()
         self.started = time.time()
         self.warnings: dict[str, str] = {}  # for operators, by the topic that may clear them
         self.listeners: list[Callable[[Call], None]] = []  # get each call once it has ended
