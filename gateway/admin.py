@@ -47,12 +47,14 @@ def describe(gateway: Gateway) -> dict[str, Any]:
     config = gateway.config
     return {
         "version": VERSION,
+        "simulated": gateway.simulated,
         "uptime": time.time() - gateway.started,
         "policy": config.routing.policy,
         "objective": config.routing.objective,
         "workloads": list(gateway.classifier.workloads),
         "queued": gateway.dispatcher.queued,
         "warnings": list(gateway.warnings.values()),
+        "capture": gateway.recorder.describe(),
         "engines": [_describe_engine(gateway, each) for each in gateway.fleet.links.values()],
     }
 

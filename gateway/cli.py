@@ -12,6 +12,7 @@ from gateway.errors import UsageError
 COMMANDS = [
     "serve",
     "check",
+    "demo",
     "classify",
     "train-classifier",
 ]

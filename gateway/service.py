@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 
 from gateway.access import Access
 from gateway.calls import Call
+from gateway.capture.recorder import Recorder
 from gateway.classifiers import load_classifier
 from gateway.config import Config
 from gateway.discovery import Discovery
@@ -29,6 +30,7 @@ class Gateway:
         self.leads = leads  # of a gateway's processes, one launches engines and tunes
         self.lease = Lease()
         self.started = time.time()
+        self.simulated = False  # its engines are emulated, as in `draftgate demo`
         self.warnings: dict[str, str] = {}  # for operators, by the topic that may clear them
         self.listeners: list[Callable[[Call], None]] = []  # get each call once it has ended
         self.classifier = _classifier(config)
@@ -36,6 +38,7 @@ class Gateway:
         self.router = Router(random.Random())
         self.fleet = Fleet(self.router)
         self.dispatcher = Dispatcher(self.fleet, self.router, config.limits)
+        self.recorder = Recorder(self.fleet, self.warn)
         self.discovery = Discovery(self._reseat)
         self.launcher = Launcher(self._reseat, self.fleet.in_flight)
 
@@ -45,6 +48,7 @@ class Gateway:
             stack.push_async_callback(self.fleet.close)
             stack.push_async_callback(self.launcher.close)
             self._apply(self.config)
+            await stack.enter_async_context(background(self.recorder.run))
             await self.discovery.look()
             jobs = (self.launcher.run, self.discovery.run, self.dispatcher.run)
             await stack.enter_async_context(background(*jobs))
@@ -71,6 +75,7 @@ class Gateway:
     def _apply(self, config: Config) -> None:
         self.config = config
         self.access.configure(config)
+        self.recorder.configure(config)
         self.dispatcher.limits = config.limits
         self.discovery.want(config.engines)
         self.launcher.want(config.launches)

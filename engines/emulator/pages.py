@@ -49,5 +49,6 @@ def models_page(options: Options, started: float) -> dict[str, Any]:
         "parent": None,
         "max_model_len": options.context,
         "permission": [],
+        "simulated": True,  # tells a load test to send the `simulated` field
     }
     return {"object": "list", "data": [{"id": name} | common for name in options.names]}

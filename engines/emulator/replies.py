@@ -122,7 +122,7 @@ class Reply:
             message = {"role": "assistant", "content": text, **_UNUSED_IN_MESSAGE}
             if answer.tool:
                 calls = [_call({"name": answer.tool, "arguments": text})]
-                message |= {"content": None, "tool_calls": calls}  # type: ignore[dict-item]
+                message |= {"content": None, "tool_calls": calls}
             fields["message"] = message | {"reasoning": None}
         else:
             fields["text"] = text
