@@ -72,6 +72,8 @@ class Attempt:
 
     async def _relay_whole(self, reply: Connection) -> Setback | None:
         body = await reply.read_all()
+        if self._call.tap:
+            body = self._call.tap.whole(body)
         report = decode(body)
         if reply.status == 200 and not report.failure:
             self._credit(report)
@@ -84,7 +86,7 @@ class Attempt:
 
     async def _relay_stream(self, reply: Connection) -> Setback | None:
         call = self._call
-        stream = EventStream(call.dialect, call.hide_usage)
+        stream = (call.tap.stream if call.tap else EventStream)(call.dialect, call.hide_usage)
         opening = await _first_events(reply, stream)
         if stream.failed_at_once and (cause := self._judge(_status(stream.error), stream.error)):
             return self._setback(cause, reply, opening + await _epilogue(reply, stream))

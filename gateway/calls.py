@@ -10,6 +10,7 @@ from starlette.types import Scope, Send
 
 from engines.dialects import Dialect
 from gateway.access import Key
+from gateway.capture.taps import Tap
 from gateway.errors import ApiError
 from policies.requests import Outcome, Request
 
@@ -48,6 +49,7 @@ class Call:
     request: Request | None = None  # None if it was refused before it was read
     body = b""  # for the engine; dropped once the reply begins
     hide_usage = False  # the gateway asked for the usage chunk, and the client did not
+    tap: Tap | None = None  # if it was sampled for capture
     steps_show = False  # each event of the stream will stand for one step
     context = (0, 0)  # tokens that it needs at least, and at most
     follows: str | None = None  # the stored response that it reads or continues

@@ -45,6 +45,8 @@ class Relay:
             await call.fail(ApiError(500, "internal_error", "The gateway failed; see its log."))
         finally:
             call.ended = time.monotonic()
+            if call.tap:
+                self._gateway.recorder.finish(call)
             for listener in self._gateway.listeners:
                 listener(call)
 
@@ -57,6 +59,8 @@ class Relay:
         else:
             take_in(call, gateway.fleet, gateway.classifier)
             excluded = await self._stored.other_engines(call) if call.follows else set()
+        if gateway.recorder.sample:
+            gateway.recorder.consider(call)
         charged = _charge(call)
         try:
             with _HangUpWatch(receive):

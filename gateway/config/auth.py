@@ -14,6 +14,7 @@ class KeyConfig(Section):
     requests_per_minute: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
     max_concurrency: PositiveInt | None = None
+    capture: bool = True
 
 
 class AuthConfig(Section):

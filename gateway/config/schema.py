@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from engines.launch import Launch
 from gateway.config.auth import AuthConfig
+from gateway.config.capture import CaptureConfig
 from gateway.config.engines import EngineConfig, LaunchConfig
 from gateway.config.fields import Many, Mistake, Seconds, Section, require_unique
 from gateway.config.routing import ClassifierConfig, RoutingConfig
@@ -54,6 +55,7 @@ class Config(BaseSettings):
     tuning: TuningConfig = TuningConfig()
     state: StateConfig = StateConfig()
     auth: AuthConfig = AuthConfig()
+    capture: CaptureConfig = CaptureConfig()
 
     _pool_name: str = "default"
 
@@ -99,6 +101,7 @@ class Config(BaseSettings):
         for workload, weights in self.routing.weights.items():
             _require_known([workload], workloads, "workload", "routing", "weights", workload)
             _require_known(weights, engines, "engine", "routing", "weights", workload)
+        _require_known(self.capture.workloads, workloads, "workload", "capture", "workloads")
         for index, defined in enumerate(self.classifier.workloads):
             _require_known(defined.keys, keys, "key", "classifier", "workloads", index, "keys")
         return self

@@ -1,0 +1,217 @@
+"""Chooses the calls to capture, and hands the finished ones to a thread that writes them."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from engines.dialects import CHAT, COMPLETIONS
+from gateway.bodies import edit_body
+from gateway.calls import Call, Result
+from gateway.capture.files import Files
+from gateway.capture.records import VERSION, Record
+from gateway.capture.taps import ASK, Tap, can_tap
+from gateway.config import Config
+from gateway.fleet import Fleet
+from policies.requests import Outcome, Request
+from policies.settings import Setting
+
+OPT_OUT = "x-draftgate-capture"
+MAX_BODY = 8 << 20  # bytes; about two million tokens
+MAX_BACKLOG = 64 << 20  # bytes that may wait for the disk
+INTERVAL = 0.25  # seconds between writes
+PAUSE = 10.0  # seconds without capture after a failure
+
+_IDLE_INTERVAL = 2.0  # seconds between looks for expired files, when there is nothing to write
+_LAST_WRITE = 5.0  # seconds that a stopping gateway waits for the disk
+_CONSENT = ("on", "true", "yes", "1")  # any other value opts out, so a misspelling is safe
+# These say who asked, or how the reply travels. A replay needs neither.
+_NOT_KEPT = {
+    *("user", "metadata", "safety_identifier", "prompt_cache_key", "cache_salt", "request_id"),
+    *("stream", "stream_options", ASK),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Finished:
+    tap: Tap
+    request: Request
+    outcome: Outcome
+    engine: str | None
+    setting: Setting | None
+    time: float
+
+
+class Recorder:
+    def __init__(self, fleet: Fleet, warn: Callable[[str, str | None], None]) -> None:
+        self.sample = 0.0  # the share of calls to consider; 0 while capture is off or stopped
+        self._fleet = fleet
+        self._warn = warn
+        self._files: Files | None = None
+        self._private_keys: set[str] = set()
+        self._backlog: list[_Finished] = []
+        self._backlog_size = 0
+        self._problem: str | None = None
+        self._next_look = 0.0
+        self._captured = 0
+        self._skipped: Counter[str] = Counter()
+
+    def configure(self, config: Config) -> None:
+        self._private_keys = {key.name for key in config.auth.api_keys if not key.capture}
+        section = config.capture
+        if not self._files or self._files.config != section:
+            self._files = Files(section) if section.directory else None
+            self.sample = section.sample if self._files else 0.0
+            self._next_look = 0.0
+            self._report(None)
+
+    def consider(self, call: Call) -> None:
+        """Give a share of calls a tap, and ask the engine for their token ids."""
+        if random.random() >= self.sample or not self._files or not call.request:
+            return
+        workloads = self._files.config.workloads
+        if not call.dialect.generates or (workloads and call.request.workload not in workloads):
+            return
+        if reason := self._attach(call):
+            self._skipped[reason] += 1
+
+    def finish(self, call: Call) -> None:
+        """Take a tapped call that has ended."""
+        tap, request, outcome = call.tap, call.request, call.outcome
+        if not tap or not request or not self._files:
+            return
+        if request.key in self._private_keys:  # since a reload
+            self._skipped["opted_out"] += 1
+        elif call.result is not Result.OK or tap.aborted:
+            self._skipped["unfinished"] += 1
+        elif not outcome:
+            self._skipped["incomplete_ids"] += 1
+        elif not self.sample or self._backlog_size + tap.size > MAX_BACKLOG:
+            self._skipped["not_written"] += 1
+        else:
+            link = self._fleet.links.get(call.engine or "")
+            setting = link.seat.setting if link else None
+            self._backlog.append(
+                _Finished(tap, request, outcome, call.engine, setting, time.time())
+            )
+            self._backlog_size += tap.size
+
+    async def run(self) -> None:
+        thread = ThreadPoolExecutor(1, "capture")  # its own, since a disk can hang
+        try:
+            while True:
+                if self._backlog or time.monotonic() >= self._next_look:
+                    await asyncio.shield(self._flush(thread))
+                await asyncio.sleep(INTERVAL)
+        finally:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._flush(thread), _LAST_WRITE)
+            thread.shutdown(wait=False)
+
+    def describe(self) -> dict[str, Any]:
+        files = self._files
+        return {
+            "status": "off" if not files else "stopped" if self._problem else "on",
+            "problem": self._problem,
+            "directory": str(files.directory) if files else None,
+            "sample": files.config.sample if files else 0,
+            "size": files.size if files else 0,
+            "captured": self._captured,
+            "skipped": dict(self._skipped),
+        }
+
+    def _attach(self, call: Call) -> str | None:
+        """Returns the reason, if the call gets no tap."""
+        consents = call.headers.get(OPT_OUT, "on").strip().lower() in _CONSENT
+        if not consents or (call.key and call.key.name in self._private_keys):
+            return "opted_out"
+        if call.dialect not in (CHAT, COMPLETIONS) or len(call.body) > MAX_BODY:
+            return "unsupported"
+        try:
+            fields = msgspec.json.decode(call.body)
+        except ValueError:  # it has a byte order mark, NaN or a lone surrogate
+            return "unsupported"
+        if fields.get("store") is False:  # OpenAI's way to say it
+            return "opted_out"
+        if not can_tap(fields):
+            return "unsupported"
+        hide = not fields.get(ASK)
+        if hide:
+            call.body = edit_body(call.body, fields, {ASK: True}) or call.body
+        call.tap = Tap(call.body, hide=hide)
+        return None
+
+    async def _flush(self, thread: ThreadPoolExecutor) -> None:
+        files, batch = self._files, self._backlog
+        self._backlog, self._backlog_size = [], 0
+        if not files:
+            return
+        self._next_look = time.monotonic() + _IDLE_INTERVAL
+        loop = asyncio.get_running_loop()
+        try:
+            counts = await loop.run_in_executor(thread, _write, files, batch)
+        except OSError as error:
+            self._skipped += Counter(not_written=len(batch))
+            if files is self._files:
+                self.sample, self._next_look = 0.0, time.monotonic() + PAUSE
+                self._report(f"cannot write to {files.directory}: {error.strerror}")
+            return
+        written = counts.pop("written", 0)
+        self._captured += written
+        self._skipped += counts
+        if files is self._files and (written or not batch):
+            self.sample = files.config.sample
+            if written:  # some failures, such as a quota's, show only in a write
+                self._report(None)
+
+    def _report(self, problem: str | None) -> None:
+        self._problem = problem
+        advice = f"Serving goes on, and capture is tried again every {PAUSE:g} s."
+        self._warn("capture", problem and f"Capture has stopped: {problem}. {advice}")
+
+
+def _write(files: Files, batch: list[_Finished]) -> Counter[str]:
+    """Runs in the thread. Counts what became of the calls."""
+    lines = [line for each in batch if (line := _line(each))]
+    fitting = [line for line in lines if len(line) <= files.config.max_size]
+    files.write(fitting, time.time())
+    return Counter(
+        written=len(fitting),
+        not_written=len(lines) - len(fitting),
+        incomplete_ids=len(batch) - len(lines),
+    )
+
+
+def _line(call: _Finished) -> bytes | None:
+    """None unless the ids are all there, by the engine's own count."""
+    tap, outcome = call.tap, call.outcome
+    try:
+        prompt, answer = msgspec.json.decode(b"[[%b],[%b]]" % (tap.prompt, b",".join(tap.answer)))
+    except ValueError:
+        return None
+    if not answer or (len(prompt), len(answer)) != (outcome.prompt_tokens, outcome.output_tokens):
+        return None
+    fields = msgspec.json.decode(tap.body)
+    record = Record(
+        version=VERSION,
+        time=round(call.time, 3),
+        id=call.request.id,
+        key=call.request.key,
+        model=call.request.model,
+        workload=call.request.workload,
+        engine=call.engine,
+        speculative=call.setting.to_config() if call.setting else None,
+        steps=outcome.steps,
+        acceptance=outcome.acceptance,
+        request={name: value for name, value in fields.items() if name not in _NOT_KEPT},
+        prompt_token_ids=prompt,
+        token_ids=answer,
+    )
+    return msgspec.json.encode(record) + b"\n"

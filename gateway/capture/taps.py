@@ -1,0 +1,110 @@
+"""Asks an engine for a request's token ids, and takes them out of the reply again.
+
+`return_token_ids` changes vLLM's reply in two ways, and a tap undoes both in the bytes. The
+fields `prompt_token_ids` and `token_ids` hold lists instead of null. And a step whose text a
+parser holds back gets an event with an empty delta, where otherwise it gets none. A request whose
+reply would change in any other way, or would not give one whole sequence, is not tapped.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from engines.dialects import Dialect
+from engines.streams import EventStream
+
+ASK = "return_token_ids"
+
+# Inside a JSON string every quote has a backslash, so no text can match these.
+_IDS = re.compile(rb'("(prompt_)?token_ids": ?)\[([0-9, ]*)\]')
+_HELD_BACK = re.compile(rb'"delta":\{\},"logprobs":null,"finish_reason":null,"token_ids":\[')
+_ABORTED = b'"finish_reason":"abort"'
+_EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\n\r\n)")
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+# With these, the ids are not those of one answer decoded here to a prompt of tokens.
+_UNFIT_OPTIONS = ("echo", "use_beam_search", "prompt_embeds", "kv_transfer_params")
+
+
+class Tap:
+    """The token ids of one call, as the text that the engine sent."""
+
+    def __init__(self, body: bytes, *, hide: bool) -> None:
+        self.body = body
+        self.prompt = b""
+        self.answer: list[bytes] = []
+        self.aborted = False
+        self._hide = hide  # False if the client asked for the ids itself
+
+    def whole(self, reply: bytes) -> bytes:
+        """Returns the reply that the client should get."""
+        self._forget()
+        return self._sift(reply)
+
+    def stream(self, dialect: Dialect, hide_usage: bool) -> EventStream:
+        self._forget()
+        return _TappedStream(self, dialect, hide_usage)
+
+    def events(self, events: bytes) -> bytes:
+        """Takes whole events, and returns those that the client should get."""
+        if not self._hide or not _HELD_BACK.search(events):
+            return self._sift(events)
+        sifted = [(event, self._sift(event)) for event in _EVENT_END.split(events)]
+        return b"".join(after for before, after in sifted if not _HELD_BACK.search(before))
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + len(self.prompt) + sum(map(len, self.answer))
+
+    def _forget(self) -> None:
+        """Each attempt starts afresh."""
+        self.prompt, self.answer, self.aborted = b"", [], False
+
+    def _sift(self, data: bytes) -> bytes:
+        self.aborted |= _ABORTED in data
+        hidden = _IDS.sub(self._take, data)
+        return hidden if self._hide else data
+
+    def _take(self, found: re.Match[bytes]) -> bytes:
+        name, of_prompt, ids = found.groups()
+        if of_prompt:
+            self.prompt = ids
+        elif ids:
+            self.answer.append(ids)
+        return name + b"null"
+
+
+class _TappedStream(EventStream):
+    def __init__(self, tap: Tap, dialect: Dialect, hide_usage: bool) -> None:
+        super().__init__(dialect, hide_usage)
+        self._tap = tap
+
+    def feed(self, data: bytes) -> bytes:
+        return self._tap.events(super().feed(data))
+
+
+def can_tap(fields: Mapping[str, Any]) -> bool:
+    """Whether a chat or completions request gives one sequence of text, ids and all."""
+    if any(fields.get(name) not in (None, False) for name in _UNFIT_OPTIONS):
+        return False
+    if fields.get("n") not in (None, 1) or not isinstance(fields.get(ASK), bool | None):
+        return False
+    if fields.get("include_reasoning") not in (None, True):
+        return False  # vLLM withholds the ids, since they would give the reasoning away
+    if type(messages := fields.get("messages")) is list:
+        return all(map(_is_text, messages))
+    prompt = fields.get("prompt")
+    if type(prompt) is list:
+        return len(prompt) == 1 or (bool(prompt) and type(prompt[0]) is int)
+    return type(prompt) is str
+
+
+def _is_text(message: Any) -> bool:
+    """The ids of an image or a sound are placeholders, from which nothing can be learned."""
+    if type(message) is not dict:
+        return False
+    content = message.get("content")
+    return type(content) is not list or all(
+        type(part) is str or (type(part) is dict and part.get("type") in _TEXT_PARTS)
+        for part in content
+    )
