@@ -241,5 +241,10 @@ class Simulation:
                 self.router.learn(observation, self.now)
         elif placement:
             self.router.finish(placement, None, self.now)
-        if session:
+        shape = self.traffic.conversations
+        if session and shape and shape.pause:
+            self.after(
+                self._arrivals.expovariate(1 / shape.pause), partial(self._continue, session)
+            )
+        elif session:
             self._continue(session)

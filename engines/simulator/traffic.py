@@ -1,5 +1,6 @@
 """The requests that simulated users send."""
 
+from bisect import bisect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, count
@@ -30,6 +31,7 @@ class Conversations:
     turns: int = 12
     system_tokens: int = 1000  # one system prompt, shared by all
     turn_tokens: int = 1000  # added by the user or a tool
+    pause: float = 0.0  # mean seconds between an answer and the next turn
 
 
 @dataclass(slots=True)
@@ -61,7 +63,7 @@ class Traffic:
         self.mix = mix or dict.fromkeys(self._prompts, 1.0)
         self.median_output, self.output_spread = median_output, output_spread
         self.conversations = conversations
-        self._rng = Random(seed)
+        self._rng, self._prompt_rng = Random(seed), Random(f"prompts {seed}")
         self._ids = count(1)
 
     @property
@@ -81,31 +83,34 @@ class Traffic:
     def next(self, model: str, session: Session) -> tuple[Request, Job]:
         """The user's next request, as the gateway sees it and as it truly is."""
         rng, number = self._rng, next(self._ids)
-        prompt = rng.choice(rng.choices(self._groups, cum_weights=self._limits)[0])
         output = rng.lognormvariate(log(self.median_output), self.output_spread)
         output = min(max(round(output), 1), _LONGEST_OUTPUT)
-        tokens = prompt.tokens
         prefixes: Prefixes = ()
         if self.conversations:
-            prompt = self._take_turn(self.conversations, session, prompt, number)
+            prompt = self._take_turn(self.conversations, session, number)
             tokens, prefixes = session.tokens, tuple(session.prefixes)
             session.tokens += output
         else:
-            session.id = number
+            prompt, session.id = self._draw_prompt(), number
+            tokens = prompt.tokens
         guess = prompt.guess
         seen = prefixes if len(prefixes) <= 6 else prefixes[:2] + prefixes[-4:]  # as measured
         request = Request(str(number), model, guess.workload, guess.traits, tokens, prefixes=seen)
         return request, Job(prompt.truth, tokens, output, prefixes, rng.getrandbits(30))
 
-    def _take_turn(
-        self, shape: Conversations, session: Session, new: Prompt, number: int
-    ) -> Prompt:
+    def _draw_prompt(self) -> Prompt:
+        # A stream of its own, so that the nth conversation is the same under every policy.
+        draw = self._prompt_rng.random
+        group = self._groups[bisect(self._limits, draw() * self._limits[-1])]
+        return group[int(draw() * len(group))]
+
+    def _take_turn(self, shape: Conversations, session: Session, number: int) -> Prompt:
         if not session.turns_left or session.prompt is None:
             # A user's first conversation is cut short at random, so that users are not in step.
             turns = shape.turns if session.prompt else 1 + number % shape.turns
-            session.id, session.turns_left, session.prompt = number, turns, new
+            session.id, session.turns_left, session.prompt = number, turns, self._draw_prompt()
             session.prefixes = [(0, shape.system_tokens)]
-            session.tokens = shape.system_tokens + new.tokens
+            session.tokens = shape.system_tokens + session.prompt.tokens
         session.turns_left -= 1
         session.tokens += shape.turn_tokens
         session.prefixes.append((number, session.tokens))

@@ -1,6 +1,7 @@
 """Routers that exist only to be compared with: they see what no gateway can."""
 
 from collections.abc import Callable
+from hashlib import blake2b
 from math import exp
 
 from engines.simulator.engine import SimulatedEngine
@@ -20,7 +21,7 @@ def ideal(engines: list[SimulatedEngine], job: Job, session: Session, traffic: T
 def conversation_hash(
     engines: list[SimulatedEngine], job: Job, session: Session, traffic: Traffic
 ) -> int:
-    return (session.id * 0x9E3779B97F4A7C15 >> 40) % len(engines)  # Fibonacci hashing
+    return blake2b(b"%d" % session.id).digest()[0] * len(engines) // 256
 
 
 YARDSTICKS: dict[str, Yardstick] = {"ideal": ideal, "conversation_hash": conversation_hash}
