@@ -1,0 +1,1 @@
+"""What a gateway costs: draftgate beside vllm-router, smg and LiteLLM."""
