@@ -11,8 +11,10 @@ from starlette.types import Receive, Scope, Send
 from engines.dialects import DIALECTS, STORED
 from gateway import stored
 from gateway.admin import admin_routes
+from gateway.dashboard.routes import figure_routes, page_routes
 from gateway.errors import ApiError
 from gateway.intake import unknown_model
+from gateway.metrics import metrics_routes
 from gateway.relay import Relay
 from gateway.service import Gateway
 
@@ -21,12 +23,15 @@ class App:
     def __init__(self, gateway: Gateway) -> None:
         self._relay = Relay(gateway)
         self._api = _build_api(gateway)
+        self._monitoring = gateway.monitoring
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, method = scope["path"], scope["method"]
         if method == "POST" and (dialect := DIALECTS.get(path)):
+            self._monitoring.begin(scope, dialect)
             await self._relay.handle(scope, receive, send, dialect)
         elif method in stored.ROUTES and stored.ROUTES[method].fullmatch(path):
+            self._monitoring.begin(scope, STORED)
             await self._relay.handle(scope, receive, send, STORED)
         else:
             await self._api(scope, receive, send)
@@ -41,6 +46,9 @@ def _build_api(gateway: Gateway) -> FastAPI:
         gateway.access.admin(request.headers)
 
     api.include_router(admin_routes(gateway), dependencies=[Depends(as_admin)])
+    api.include_router(figure_routes(gateway), dependencies=[Depends(as_admin)])
+    api.include_router(page_routes())
+    api.include_router(metrics_routes(gateway))
 
     @api.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Any:

@@ -15,6 +15,7 @@ from gateway.discovery import Discovery
 from gateway.dispatch import Dispatcher
 from gateway.fleet import Fleet
 from gateway.launcher import Launcher
+from gateway.monitoring import Monitoring
 from gateway.state.lease import Lease
 from gateway.tasks import background
 from policies.classifier import Classifier
@@ -39,6 +40,7 @@ class Gateway:
         self.fleet = Fleet(self.router)
         self.dispatcher = Dispatcher(self.fleet, self.router, config.limits)
         self.recorder = Recorder(self.fleet, self.warn)
+        self.monitoring = Monitoring(self)
         self.discovery = Discovery(self._reseat)
         self.launcher = Launcher(self._reseat, self.fleet.in_flight)
 
@@ -48,6 +50,7 @@ class Gateway:
             stack.push_async_callback(self.fleet.close)
             stack.push_async_callback(self.launcher.close)
             self._apply(self.config)
+            await stack.enter_async_context(self.monitoring.running())
             await stack.enter_async_context(background(self.recorder.run))
             await self.discovery.look()
             jobs = (self.launcher.run, self.discovery.run, self.dispatcher.run)
@@ -74,6 +77,7 @@ class Gateway:
 
     def _apply(self, config: Config) -> None:
         self.config = config
+        self.monitoring.configure(config)
         self.access.configure(config)
         self.recorder.configure(config)
         self.dispatcher.limits = config.limits

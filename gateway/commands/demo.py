@@ -47,6 +47,7 @@ def demo(
             routing={"policy": policy},
             tuning={"mode": tuning},
             auth={"admin_key": admin_key},
+            logging={"requests": False},
         )
         print(
             f"This pool is SIMULATED: no GPU and no model run, and the answers mean nothing.\n"

@@ -14,6 +14,7 @@ from gateway.config.auth import AuthConfig
 from gateway.config.capture import CaptureConfig
 from gateway.config.engines import EngineConfig, LaunchConfig
 from gateway.config.fields import Many, Mistake, Seconds, Section, require_unique
+from gateway.config.monitoring import LoggingConfig, TracingConfig
 from gateway.config.routing import ClassifierConfig, RoutingConfig
 from gateway.config.state import StateConfig
 from gateway.config.tuning import TuningConfig
@@ -56,6 +57,8 @@ class Config(BaseSettings):
     state: StateConfig = StateConfig()
     auth: AuthConfig = AuthConfig()
     capture: CaptureConfig = CaptureConfig()
+    logging: LoggingConfig = LoggingConfig()
+    tracing: TracingConfig = TracingConfig()
 
     _pool_name: str = "default"
 

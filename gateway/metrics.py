@@ -1,0 +1,155 @@
+"""/metrics. Every label's value comes from the policy file or the gateway, never from a client."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from gateway import metrics_counts as counts
+from gateway.calls import Result
+from gateway.dashboard.overview import overview
+from gateway.errors import ApiError
+from gateway.metrics_counts import GATEWAY, POSITIONS, Histogram, Rows
+from gateway.metrics_gauges import gauges
+from gateway.service import Gateway
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BY_ROW = ("engine", "workload")
+
+_COUNTERS = {  # by name: the row's key, and the help
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens of complete answers."),
+    "cached_tokens": ("cached_tokens", "Prompt tokens that engines found in their prefix cache."),
+    "output_tokens": ("output_tokens", "Output tokens of complete answers."),
+    "drafts": ("drafts", "Steps that had a draft, where replies count them."),
+    "drafted_tokens": ("drafted", "Draft tokens proposed, where replies count them."),
+    "accepted_tokens": ("accepted", "Draft tokens accepted, where replies count them."),
+}
+_LONG = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, inf)
+_SHORT = (0.001, 0.002, 0.003, 0.005, 0.008, 0.0125, 0.02, 0.03, 0.05, 0.1, 0.25, 1, inf)
+_HISTOGRAMS = (
+    ("request_duration", counts.DURATION, _LONG, "From a request's arrival to its last byte."),
+    ("time_to_first_token", counts.FIRST_TOKEN, _LONG, "From arrival to the first token."),
+    ("time_per_output_token", counts.TOKEN_TIME, _SHORT, "A request's mean, after its first."),
+)
+
+
+def metrics_routes(gateway: Gateway) -> APIRouter:
+    routes, one_at_a_time = APIRouter(), asyncio.Lock()
+
+    @routes.api_route("/metrics", methods=["GET", "HEAD"])
+    async def metrics() -> Response:
+        monitoring = gateway.monitoring
+        async with one_at_a_time:
+            try:
+                totals = await monitoring.counts.read()
+            except OSError:
+                message = "The workers' counts can't be read; see the gateway's log."
+                raise ApiError(503, "metrics_unavailable", message) from None
+            state = overview(gateway, monitoring.gpu_memory()) | {"queued": totals.queued}
+            named = {"", *monitoring.tally.engines}
+            rows = {key: row for key, row in totals.rows.items() if key[0] in named}
+            # A large pool has thousands of series, too many to format on the event loop.
+            page = await asyncio.to_thread(generate_latest, _Scrape(state, rows))
+        return Response(page, media_type=_CONTENT_TYPE)
+
+    return routes
+
+
+@dataclass(frozen=True, slots=True)
+class _Scrape(Collector):
+    state: Mapping[str, Any]
+    rows: Rows
+
+    def collect(self) -> Iterator[Metric]:
+        rows, own = self.rows, self.rows.get(GATEWAY, counts.new_row())
+        # `rate` misses what a series starts with, so those that alerts rest on start at 0.
+        engines = ["", *(engine["name"] for engine in self.state["engines"])]
+        expected = [(engine, name) for engine in engines for name in self.state["workloads"]]
+        every: dict[tuple[str, str], Mapping[str, float]] = {key: {} for key in expected}
+        every.update(rows)
+        yield _requests(every)
+        yield from _tokens({key: row for key, row in every.items() if all(key)})
+        yield from _of_the_gateway(own)
+        for name, histogram, bounds, about in _HISTOGRAMS:
+            yield _histogram(name, about, histogram, bounds, _BY_ROW, rows.items())
+        about = "Waits in the gateway's queue, of the requests that had to."
+        waits = [((), own)]
+        yield _histogram("queue_wait", about, counts.QUEUE_TIME, _LONG, (), waits)
+        for name, about, labels, samples in gauges(self.state):
+            family = GaugeMetricFamily(f"draftgate_{name}", about, labels=labels)
+            for values, value in samples:
+                if value is not None:
+                    family.add_metric(values, value)
+            yield family
+
+
+def _counter(name: str, about: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"draftgate_{name}", about, labels=labels)
+
+
+def _requests(rows: Mapping[tuple[str, str], Mapping[str, float]]) -> Metric:
+    requests = _counter("requests", "Ended requests, by the last engine tried.", *_BY_ROW, "result")
+    for key, row in rows.items():
+        for result in Result:
+            requests.add_metric((*key, result.value), row.get(result, 0))
+    return requests
+
+
+def _tokens(rows: Mapping[tuple[str, str], Mapping[str, float]]) -> Iterator[Metric]:
+    for name, (count, about) in _COUNTERS.items():
+        family = _counter(name, about, *_BY_ROW)
+        for key, row in rows.items():
+            family.add_metric(key, row.get(count, 0))
+        yield family
+    about = "Drafts whose token at this position was accepted. The first position is 1."
+    family = _counter("accepted_tokens_by_position", about, *_BY_ROW, "position")
+    for key, row in rows.items():
+        for position, count in enumerate(POSITIONS, start=1):
+            if count in row:
+                family.add_metric((*key, str(position)), row[count])
+    yield family
+
+
+def _of_the_gateway(row: Mapping[str, float]) -> Iterator[Metric]:
+    """A key of this row is a kind and its labels' values, with spaces between."""
+    families = {
+        "response": _counter("responses", "By HTTP status; 0 if none was sent.", "route", "code"),
+        "error": _counter("errors", "Errors that the gateway made itself.", "code"),
+        "retries": _counter("retries", "Attempts after a request's first."),
+        "decision": _counter("tuner_decisions", "Decisions of the tuner.", "action"),
+        "log_lines_dropped": _counter("log_lines_dropped", "Request log lines not written."),
+    }
+    for key, count in {"retries": 0, "log_lines_dropped": 0, **row}.items():
+        kind, *labels = key.split(" ")
+        if kind in families:
+            families[kind].add_metric(labels, count)
+    yield from families.values()
+
+
+def _histogram(
+    name: str,
+    about: str,
+    histogram: Histogram,
+    bounds: Sequence[float],
+    labels: Sequence[str],
+    rows: Iterable[tuple[Sequence[str], Mapping[str, float]]],
+) -> Metric:
+    family = HistogramMetricFamily(f"draftgate_{name}_seconds", about, labels=labels)
+    shown = [floatToGoString(bound) for bound in bounds]  # type: ignore[no-untyped-call]
+    for values, row in rows:
+        if histogram.sum in row or not labels:
+            buckets = list(zip(shown, histogram.at_most(row, bounds), strict=True))
+            family.add_metric(values, buckets, row.get(histogram.sum, 0))
+    return family

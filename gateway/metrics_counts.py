@@ -1,0 +1,160 @@
+"""Running counts of ended calls, which /metrics and the dashboard's history both read.
+
+A row is a flat mapping of sums that only grow. So the rows of several workers merge by addition,
+and two readings give the time between them by subtraction.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from itertools import accumulate
+
+from gateway.calls import Call, Result
+from policies.requests import Outcome
+
+Row = defaultdict[str, float]
+Rows = dict[tuple[str, str], Row]  # by engine and workload; "" where a call had none
+
+GATEWAY = ("", "")  # this row also holds what belongs to no engine
+LINGER = 120.0  # seconds that a departed engine's counts stay, so that its last ones are scraped
+MAX_POSITIONS = 32  # twice the longest published draft
+POSITIONS = tuple(f"position {index}" for index in range(1, MAX_POSITIONS + 1))
+
+# Ten bounds a decade, from 0.1 ms to 8,000 s, keep a quantile's error within a few percent.
+_BOUNDS = tuple(
+    float(f"{digits}e{power}")
+    for power in range(-4, 4)
+    for digits in (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
+)
+
+
+class Histogram:
+    """The keys under which a row holds a distribution of seconds."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.sum = f"{name} sum"
+        self._keys = [f"{name} {bound}" for bound in (*_BOUNDS, "inf")]
+
+    def add(self, row: Row, seconds: float) -> None:
+        row[self._keys[bisect_left(_BOUNDS, seconds)]] += 1
+        row[self.sum] += seconds
+
+    def at_most(self, row: Mapping[str, float], bounds: Iterable[float]) -> list[float]:
+        """How many values were at most each bound, which is one of `_BOUNDS` or infinity."""
+        counts = self._cumulative(row)
+        return [counts[bisect_left(_BOUNDS, bound)] for bound in bounds]
+
+    def quantile(self, row: Mapping[str, float], share: float) -> float | None:
+        counts = self._cumulative(row)
+        if not counts[-1]:
+            return None
+        index = bisect_left(counts, share * counts[-1])
+        if index == len(_BOUNDS):
+            return _BOUNDS[-1]
+        low, below = (_BOUNDS[index - 1], counts[index - 1]) if index else (0.0, 0.0)
+        return low + (_BOUNDS[index] - low) * (share * counts[-1] - below) / (counts[index] - below)
+
+    def _cumulative(self, row: Mapping[str, float]) -> list[float]:
+        return list(accumulate(row.get(key, 0.0) for key in self._keys))
+
+
+DURATION = Histogram("duration")
+FIRST_TOKEN = Histogram("first_token_time")
+TOKEN_TIME = Histogram("token_time")
+QUEUE_TIME = Histogram("queue_time")
+
+
+class Tally:
+    """This process's counts."""
+
+    def __init__(self) -> None:
+        self.rows: Rows = defaultdict(new_row)
+        self.engines: dict[str, float] = {}  # those counted by name, and when last in the pool
+        self.own = self.rows[GATEWAY]
+
+    def add(self, call: Call) -> None:
+        request, outcome = call.request, call.outcome
+        engine = call.engine if call.engine and call.engine in self.engines else ""
+        row = self.rows[engine, request.workload if request else ""]
+        row[call.result] += 1
+        self.own[f"response {call.dialect.path} {call.status}"] += 1
+        if call.error_code:
+            self.own[f"error {call.error_code}"] += 1
+        if call.attempts > 1:
+            self.own["retries"] += call.attempts - 1
+        if call.queued:
+            QUEUE_TIME.add(self.own, call.queued)
+        if call.result is Result.OK:
+            DURATION.add(row, call.ended - call.started)
+        if request and outcome:
+            _add_tokens(row, outcome)
+            if (seconds := first_token_time(call)) is not None:
+                FIRST_TOKEN.add(row, seconds)
+            decoded = outcome.output_tokens / request.sequences - 1
+            if outcome.decode_time and decoded >= 1:
+                TOKEN_TIME.add(row, outcome.decode_time / decoded)
+
+    def follow(self, pool: Collection[str], now: float) -> None:
+        """Count under these engines' names, and forget those that left `LINGER` ago."""
+        self.engines.update(dict.fromkeys(pool, now))
+        if gone := {name for name, seen in self.engines.items() if now - seen > LINGER}:
+            self.engines = {name: at for name, at in self.engines.items() if name not in gone}
+            for key in [key for key in self.rows if key[0] in gone]:
+                del self.rows[key]
+
+    def copy(self) -> Rows:
+        """Rows that another thread may read."""
+        return {key: row.copy() for key, row in self.rows.items()}
+
+
+def first_token_time(call: Call) -> float | None:
+    """Seconds from a call's arrival to its first token, where its stream or its engine shows it."""
+    # The other APIs open a stream with events that come before any token.
+    if call.streamed and call.answered and call.dialect.usage_on_request:
+        return call.answered - call.started
+    if call.outcome and call.outcome.decode_time:
+        return max(call.ended - call.started - call.outcome.decode_time, 0.0)
+    return None
+
+
+def _add_tokens(row: Row, outcome: Outcome) -> None:
+    row["output_tokens"] += outcome.output_tokens
+    if outcome.prompt_tokens:
+        row["prompt_tokens"] += outcome.prompt_tokens
+        if outcome.cached_tokens is not None:
+            row["cached_tokens"] += outcome.cached_tokens
+            row["cacheable_tokens"] += outcome.prompt_tokens
+    if counts := outcome.acceptance:
+        row["drafts"] += counts.drafts
+        row["drafted"] += counts.drafted
+        row["accepted"] += counts.accepted
+        for key, count in zip(POSITIONS, counts.per_position, strict=False):
+            row[key] += count
+
+
+def new_row() -> Row:
+    return defaultdict(float)
+
+
+def total(rows: Iterable[Mapping[str, float]], into: Row | None = None) -> Row:
+    sums = new_row() if into is None else into
+    for row in rows:
+        for key, count in row.items():
+            sums[key] += count
+    return sums
+
+
+def requests(row: Mapping[str, float]) -> float:
+    return sum(row.get(result, 0.0) for result in Result)
+
+
+def growth(before: Rows, after: Rows) -> Rows:
+    """What was counted between two readings. A count that shrank adds nothing."""
+    grown: Rows = {}
+    for key, row in after.items():
+        old = before.get(key, new_row())
+        if row != old:
+            gains = ((name, count - old.get(name, 0.0)) for name, count in row.items())
+            grown[key] = defaultdict(float, {name: gain for name, gain in gains if gain > 0})
+    return grown

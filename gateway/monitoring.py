@@ -1,0 +1,131 @@
+"""What a gateway records for its operators: counts, history, the request log and spans."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from starlette.types import Scope
+
+from engines.dialects import Dialect
+from engines.gpus import GpuMemory
+from gateway.calls import Call
+from gateway.config import Config
+from gateway.dashboard.history import INTERVAL, History, Weights
+from gateway.dashboard.memory import MemoryWatch
+from gateway.logs import configure_log
+from gateway.metrics_counts import Tally
+from gateway.metrics_workers import FLUSH_INTERVAL, FOLDER_VARIABLE, Counts
+from gateway.request_log import RequestLog
+from gateway.tasks import background
+
+if TYPE_CHECKING:
+    from gateway.service import Gateway
+    from gateway.tracing import Tracer
+
+_LOSS_SHOWN = 60.0  # seconds that a warning of dropped lines stays
+
+
+class Monitoring:
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway = gateway
+        self.tally = Tally()
+        self.history = History()
+        self.tracer: Tracer | None = None
+        folder = os.environ.get(FOLDER_VARIABLE) if gateway.config.server.workers > 1 else None
+        self.counts = Counts(
+            self.tally, lambda: gateway.dispatcher.queued, Path(folder) if folder else None
+        )
+        self._log = RequestLog()
+        self._memory = MemoryWatch()
+        self._dropped_at: float | None = None
+        gateway.listeners.append(self._note)
+        gateway.fleet.on_change.append(self._follow_pool)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        jobs = [self._keep_up, self._record] if self._gateway.leads else [self._keep_up]
+        try:
+            async with background(*jobs):
+                yield
+        finally:
+            with contextlib.suppress(OSError):
+                await self.counts.flush()
+            await asyncio.to_thread(self._log.close)
+            if self.tracer:
+                await asyncio.to_thread(self.tracer.close)
+
+    def configure(self, config: Config) -> None:
+        configure_log(config.logging)
+        self._log.configure(config.logging)
+        if self.tracer and self.tracer.section != config.tracing:
+            asyncio.get_running_loop().run_in_executor(None, self.tracer.close)
+            self.tracer = None
+        if config.tracing.endpoint and not self.tracer:
+            from gateway import tracing
+
+            self.tracer = tracing.Tracer(config.tracing)
+
+    def gpu_memory(self) -> dict[int, GpuMemory]:
+        return self._memory.latest(link.seat for link in self._gateway.fleet.links.values())
+
+    def begin(self, scope: Scope, dialect: Dialect) -> None:
+        """A request is about to be relayed."""
+        if self.tracer:
+            self.tracer.begin(scope, dialect.path)
+
+    def _note(self, call: Call) -> None:
+        self.tally.add(call)
+        self._log.add(call)
+        if self.tracer:
+            self.tracer.end(call)
+
+    def _follow_pool(self) -> None:
+        self.tally.follow(self._gateway.fleet.links, time.monotonic())
+
+    async def _keep_up(self) -> None:
+        while True:
+            self._follow_pool()
+            self._watch_log()
+            try:
+                await self.counts.flush()
+                self._gateway.warn("metrics", None)
+            except OSError as error:
+                self._gateway.warn("metrics", f"The workers can't share their counts: {error}.")
+            await _until_next(FLUSH_INTERVAL)
+
+    def _watch_log(self) -> None:
+        own, now, problem = self.tally.own, time.monotonic(), self._log.problem
+        if (dropped := self._log.dropped) > own["log_lines_dropped"]:
+            own["log_lines_dropped"], self._dropped_at = dropped, now
+        if not problem and self._dropped_at and now - self._dropped_at < _LOSS_SHOWN:
+            problem = "Lines of the request log were dropped: they could not be written in time."
+        self._gateway.warn("request log", problem)
+
+    async def _record(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):  # `_keep_up` reports it
+                rows = (await self.counts.read()).rows
+                self.history.record(rows, self._weights(), time.monotonic(), time.time())
+            # Just after the workers' flushes, so that each reading covers as much as the last.
+            await _until_next(INTERVAL, FLUSH_INTERVAL / 2)
+
+    def _weights(self) -> Weights:
+        gateway, now = self._gateway, time.monotonic()
+        workloads = gateway.classifier.workloads
+        weights: dict[str, dict[str, float]] = {}
+        for name, link in gateway.fleet.links.items():
+            learned = gateway.router.describe(link.engine, workloads, now)["workloads"]
+            for workload, figures in learned.items():
+                if figures["weight"]:
+                    weights.setdefault(workload, {})[name] = figures["weight"]
+        return weights
+
+
+async def _until_next(period: float, offset: float = 0.0) -> None:
+    """Sleep to the next multiple of `period` on a clock that all processes share."""
+    left = period - (time.monotonic() - offset) % period
+    await asyncio.sleep(left if left > period / 4 else left + period)
