@@ -1,5 +1,6 @@
 """The routes under /admin."""
 
+import os
 import time
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -20,15 +21,16 @@ def admin_routes(gateway: Gateway) -> APIRouter:
 
     @routes.get("/state")
     async def state() -> Any:
+        await gateway.crew.catch_up()
         return describe(gateway)
 
     @routes.get("/requests")
     async def recent(limit: Annotated[int, Query(ge=1, le=1000)] = 50) -> Any:
-        return {"requests": gateway.router.recent(limit)}
+        return {"requests": await gateway.crew.recent(limit)}
 
     @routes.get("/requests/{request_id:path}")
     async def explain(request_id: str) -> Any:
-        if explanation := gateway.router.explain(request_id):
+        if explanation := await gateway.crew.explain(request_id):
             return explanation
         raise ApiError(404, "request_not_found", "No recent request has this id.")
 
@@ -52,8 +54,10 @@ def describe(gateway: Gateway) -> dict[str, Any]:
         "policy": config.routing.policy,
         "objective": config.routing.objective,
         "workloads": list(gateway.classifier.workloads),
-        "queued": gateway.dispatcher.queued,
-        "warnings": list(gateway.warnings.values()),
+        "queued": gateway.crew.queued,
+        "warnings": gateway.crew.warnings,
+        "sharing": gateway.sharing.describe(),
+        "workers": [os.getpid(), *gateway.crew.pids],
         "capture": gateway.recorder.describe(),
         "engines": [_describe_engine(gateway, each) for each in gateway.fleet.links.values()],
     }

@@ -31,9 +31,9 @@ class Link:
         self.retired = False  # no longer in the pool, but finishing its requests
         self.max_in_flight: int | None = None
         self.reading: Reading | None = None  # the latest
+        self.run = 0  # restarts seen by any replica; stands for a start time that /metrics lacks
         self._router = router
         self._on_change = on_change
-        self._run = f"seen {time.time()}"  # stands for a start time that /metrics doesn't give
         self._logged: str | None = ""
         self._batch_limit: int | None = None
         self.engine = Engine(self.name, "", None)
@@ -95,6 +95,11 @@ class Link:
             self.monitor.look_now()
         self._identify()
 
+    def reach_run(self, run: int) -> None:
+        if run > self.run:
+            self.run = run
+            self._identify()
+
     def _identify(self) -> None:
         """Tie the router's estimates to the setting or, where that is unknown, to this run."""
         seat, counters = self.seat, self.monitor.counters
@@ -102,7 +107,7 @@ class Link:
             parts = [
                 self.name,
                 seat.url,
-                counters.started if counters and counters.started else self._run,
+                counters.started if counters and counters.started else f"run {self.run}",
             ]
         else:
             config = json.dumps(seat.setting.to_config(), sort_keys=True)
@@ -127,7 +132,7 @@ class Link:
     def _restarted(self) -> None:
         if self.retired:
             return
-        self._run = f"seen {time.time()}"
+        self.run += 1
         self.breaker.succeeded()
         self._identify()
         self._router.restarted(self.engine, time.monotonic())

@@ -6,19 +6,23 @@ import gc
 import json
 import logging
 import math
+import os
 import resource
 import shlex
 import signal
 import socket
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from gateway.app import App
 from gateway.config import Config
 from gateway.config.schema import ServerConfig
 from gateway.errors import UsageError
+from gateway.metrics_workers import FOLDER_VARIABLE
 from gateway.reloading import Reloader
 from gateway.service import Gateway
 from gateway.tasks import background
@@ -30,9 +34,9 @@ _KEEP_ALIVE = 75  # seconds; longer than the 60 after which common load balancer
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, app: ASGIApp | None = None) -> None:
         config = uvicorn.Config(
-            App(gateway),
+            app or App(gateway),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -66,32 +70,80 @@ class HttpServer(uvicorn.Server):
 
 
 def listen(server: ServerConfig) -> socket.socket:
-    family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+    """Bound alone first, or a second gateway would silently take a share of the first's port."""
+    listener = bind(server.host, server.port, shared=False)
+    if server.workers == 1:
+        return listener
+    with listener:
+        host, port = listener.getsockname()[:2]
+    return bind(host, port, shared=True)
+
+
+def bind(host: str, port: int, shared: bool) -> socket.socket:
+    """Linux spreads connections evenly over sockets that share a port, but not over one socket."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((server.host, server.port), family=family, backlog=_BACKLOG)
+        return socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, reuse_port=shared
+        )
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
-        where = f"{server.host}:{server.port}"
         raise UsageError(
-            f"can't listen on {where}: {reason}; try another --host or --port"
+            f"can't listen on {host}:{port}: {reason}; try another --host or --port"
         ) from None
 
 
 async def run(config: Config, path: Path | None, load: Callable[[], Config]) -> None:
     """Serve until SIGINT or SIGTERM. `load` reads the policy again, with the same flags."""
     lift_open_file_limit()
-    with listen(config.server) as listener:
-        gateway = Gateway(config)
-        server, reloader = HttpServer(gateway), Reloader(gateway, path, load)
+    with listen(config.server) as listener, _metrics_folder(config.server) as variables:
+        with _environment(variables):
+            gateway = Gateway(config)
+        app = App(gateway)
+        server, reloader = HttpServer(gateway, app), Reloader(gateway, path, load)
+
+        def stop() -> None:
+            server.stop()
+            gateway.crew.stop()
+
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGINT, server.stop)
-        loop.add_signal_handler(signal.SIGTERM, server.stop)
+        loop.add_signal_handler(signal.SIGINT, stop)
+        loop.add_signal_handler(signal.SIGTERM, stop)
         loop.add_signal_handler(signal.SIGHUP, reloader.ask)
         url = _url(listener)
         log.info("listening on %s", url)
-        async with gateway.running(), background(reloader.run, lambda: _announce(gateway, url)):
+        async with (
+            gateway.running(),
+            gateway.crew.running(app, listener.getsockname(), variables),
+            background(reloader.run, lambda: _announce(gateway, url)),
+        ):
             gc.freeze()  # what was loaded at the start need not be scanned again
             await server.serve([listener])
+
+
+@contextlib.contextmanager
+def _metrics_folder(server: ServerConfig) -> Iterator[dict[str, str]]:
+    """A private folder where workers add up their counts, as the variable that names it."""
+    if server.workers == 1:
+        yield {}
+        return
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="draftgate-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UsageError(f"--workers needs a temporary folder; set TMPDIR ({error})") from None
+    with folder:
+        yield {FOLDER_VARIABLE: folder.name}
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Not left set, since launched engines would inherit the folder and mix their metrics in it."""
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
 
 
 async def _announce(gateway: Gateway, url: str) -> None:

@@ -16,8 +16,10 @@ from gateway.dispatch import Dispatcher
 from gateway.fleet import Fleet
 from gateway.launcher import Launcher
 from gateway.monitoring import Monitoring
-from gateway.state.lease import Lease
+from gateway.seats import Seat
+from gateway.state.sharing import Sharing
 from gateway.tasks import background
+from gateway.workers.crew import Crew
 from policies.classifier import Classifier
 from policies.observations import Observation
 from policies.router import Router
@@ -29,7 +31,7 @@ class Gateway:
     def __init__(self, config: Config, leads: bool = True) -> None:
         self.config = config
         self.leads = leads  # of a gateway's processes, one launches engines and tunes
-        self.lease = Lease()
+        self.handed_seats: list[Seat] = []  # in the others: the engines that it launched
         self.started = time.time()
         self.simulated = False  # its engines are emulated, as in `draftgate demo`
         self.warnings: dict[str, str] = {}  # for operators, by the topic that may clear them
@@ -38,6 +40,9 @@ class Gateway:
         self.access = Access(config)
         self.router = Router(random.Random())
         self.fleet = Fleet(self.router)
+        self.sharing = Sharing(self)
+        self.lease = self.sharing.lease
+        self.crew = Crew(self)
         self.dispatcher = Dispatcher(self.fleet, self.router, config.limits)
         self.recorder = Recorder(self.fleet, self.warn)
         self.monitoring = Monitoring(self)
@@ -56,10 +61,15 @@ class Gateway:
             jobs = (self.launcher.run, self.discovery.run, self.dispatcher.run)
             await stack.enter_async_context(background(*jobs))
             await self.fleet.first_look()
+            await stack.enter_async_context(self.sharing.running())
             yield
 
     def learn(self, observation: Observation) -> None:
-        self.router.learn(observation, time.monotonic())
+        self.sharing.learning.own(observation)
+
+    def hand_seats(self, seats: list[Seat]) -> None:
+        self.handed_seats = seats
+        self._reseat()
 
     def reconfigure(self, config: Config) -> None:
         """Take on a new policy. If this raises UsageError, nothing has changed."""
@@ -82,7 +92,7 @@ class Gateway:
         self.recorder.configure(config)
         self.dispatcher.limits = config.limits
         self.discovery.want(config.engines)
-        self.launcher.want(config.launches)
+        self.launcher.want(config.launches if self.leads else [])
         self._reseat()
         exposed = (
             f"NO API KEYS: anyone who can reach {config.server.host} can use these engines. "
@@ -92,7 +102,7 @@ class Gateway:
 
     def _reseat(self) -> None:
         order = {engine.name: index for index, engine in enumerate(self.config.engines)}
-        seats = [*self.launcher.seats(), *self.discovery.seats()]
+        seats = [*self.launcher.seats(), *self.handed_seats, *self.discovery.seats()]
         self.fleet.seat(self.config, sorted(seats, key=lambda seat: order.get(seat.entry, 0)))
 
 

@@ -20,6 +20,11 @@ class Bucket:
         self.debit(0, now)
         return max(self._used + 1 - self.per_minute, 0.0) * 60 / self.per_minute
 
+    def level(self, now: float) -> float:
+        """The units that are used and not yet refilled."""
+        self.debit(0, now)
+        return self._used
+
     def spend(self, amount: int, now: float) -> None:
         """A negative amount returns what was charged in advance."""
         self.spent += amount

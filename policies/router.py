@@ -185,6 +185,11 @@ class Router:
         latest = islice(reversed(self._placements.values()), max(limit, 0))
         return [reports.explain(placement) for placement in latest]
 
+    def timed(self, limit: int) -> list[tuple[float, dict[str, Any]]]:
+        """`recent`, with the time of each request, by which several routers' lists merge."""
+        latest = islice(reversed(self._placements.values()), max(limit, 0))
+        return [(placement.started, reports.explain(placement)) for placement in latest]
+
     def describe(self, engine: Engine, workloads: Sequence[str], now: float) -> dict[str, Any]:
         member = self.members.get(engine.name) or Member(engine, Estimates(), -1, now)
         models = member.models or self.traffic

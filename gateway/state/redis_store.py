@@ -117,7 +117,7 @@ class RedisStore:
         parts = urlsplit(url)
         self.address = parts.netloc.rpartition("@")[2] or parts.path
         self._password = unquote(parts.password or "")
-        self._replica = replica
+        self.replica = replica
         # The lease has no version, so that replicas of any two releases exclude each other.
         self._pool = f"draftgate:{{{namespace}}}"
         self._snapshot = self._key("snapshot")
@@ -128,9 +128,9 @@ class RedisStore:
         self._set_aside = self._redis.register_script(_SET_ASIDE)
 
     async def exchange(self, offer: Offer) -> News:
-        names = ("batches", "presences", "deadlines", "snapshot", "turn", f"head:{self._replica}")
+        names = ("batches", "presences", "deadlines", "snapshot", "turn", f"head:{self.replica}")
         arguments: list[Any] = [
-            *(self._replica, offer.presence, offer.position or "-", aside_suffix()),
+            *(self.replica, offer.presence, offer.position or "-", aside_suffix()),
             *(offer.after, offer.last, int(offer.has_snapshot)),
             *(int(PRESENCE_TERM * 1000), int(SNAPSHOT_INTERVAL * 1000), STREAM_LENGTH, PAGE),
             *offer.batches,
@@ -139,7 +139,7 @@ class RedisStore:
             reply = await self._exchange([self._key(name) for name in names], arguments)
         head, entries, flat, due, aside = reply
         presences = dict(zip(map(_text, flat[::2]), flat[1::2], strict=True))
-        presences.pop(self._replica, None)
+        presences.pop(self.replica, None)
         batches = [(_text(position), fields[1]) for position, fields in entries]
         return News(int(head), batches, presences, bool(due), [_text(key) for key in aside])
 
@@ -164,7 +164,7 @@ class RedisStore:
         """`take`, `keep`, `give` or only `watch` it. Returns whether this replica now holds it."""
         keys = [f"{self._pool}:lease", f"{self._pool}:lease-marker"]
         async with self._step():
-            held = await self._lease(keys, [self._replica, action, int(term * 1e3), int(self._met)])
+            held = await self._lease(keys, [self.replica, action, int(term * 1e3), int(self._met)])
         self._met = True
         return bool(held)
 
