@@ -11,7 +11,7 @@ from gateway.demo.traffic import Tally, send_traffic
 from gateway.demo.users import Habits
 from gateway.server import HttpServer, _url, lift_open_file_limit, listen
 from gateway.service import Gateway
-from gateway.tasks import background
+from gateway.tasks import background, spawn
 
 _REPORT_INTERVAL = 10  # seconds
 _STARTUP_PATIENCE = 20  # seconds after which the demo goes on with the engines that are up
@@ -25,9 +25,15 @@ async def run(config: Config, model: str, users: int) -> None:
         gateway = Gateway(config)
         gateway.simulated = True
         server, url = HttpServer(gateway), _url(listener)
+        performance = spawn(partial(_perform, gateway, url, model, users))
+
+        def stop() -> None:
+            performance.cancel()  # its users hang up, so that there is nothing of theirs to drain
+            server.stop()
+
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, server.stop)
-        async with gateway.running(), background(partial(_perform, gateway, url, model, users)):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        async with gateway.running():
             await server.serve([listener])
 
 

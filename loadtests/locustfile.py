@@ -1,0 +1,131 @@
+"""Drives an OpenAI endpoint with math, code, chat and tool use. See docs/load-testing.md.
+
+scripts/loadtest                                               headless, against the demo
+locust -f loadtests/locustfile.py -H URL --web-host 127.0.0.1  with Locust's web page
+"""
+
+import argparse
+import logging
+import sys
+import time
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from random import Random
+from typing import Any, ClassVar
+
+import locust
+from gevent import GreenletExit  # type: ignore[import-untyped]
+from locust.env import Environment
+from locust.exception import StopUser
+from locust.runners import WorkerRunner
+
+# loadtests/ is not an installed package, and Locust may be run from anywhere.
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from gateway.demo.users import Habits, User
+from gateway.errors import UsageError
+from loadtests.load import figures
+from loadtests.load.endpoint import Endpoint, Result
+from loadtests.load.options import add_options, read_habits
+
+_PAUSE = 0.5  # seconds after a failure, so that a dead endpoint is not hammered
+
+
+class OpenAIUser(locust.User):
+    """Keeps one request open at a time."""
+
+    habits: ClassVar[Habits | None] = None
+    stopped: ClassVar[float | None] = None  # when the run's time was up
+    numbers = count()
+
+    def on_start(self) -> None:
+        if self.habits is None:
+            raise StopUser
+        options, worker = self.environment.parsed_options, self.environment.runner.worker_index
+        seed = None if options.seed is None else f"{options.seed} {worker} {next(self.numbers)}"
+        self._endpoint = Endpoint(self.environment.host, options.read_timeout)
+        self._user = User(self.habits, Random(seed))
+        self._answer: dict[str, Any] | None = None
+
+    @locust.task
+    def ask(self) -> None:
+        turn = self._user.ask(self._answer)
+        result = Result(turn.workload)
+        try:
+            self._endpoint.send(turn, result)
+        except GreenletExit:
+            if self.environment.stop_timeout:  # it was given time to end
+                result.failure = "still open after --stop-timeout"
+                figures.record(self.environment, result, 0)
+            raise
+        figures.record(self.environment, result, time.time() - self.stopped if self.stopped else 0)
+        self._answer = result.answer
+        if result.failure:
+            time.sleep(_PAUSE)
+
+
+def _prepare(environment: Environment, **_: Any) -> None:
+    assert environment.runner and environment.parsed_options
+    OpenAIUser.stopped = None
+    try:
+        OpenAIUser.habits = _find_habits(environment.host, environment.parsed_options)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        OpenAIUser.habits = None
+        if not environment.web_ui:
+            _hide_locusts_tables()
+            environment.process_exit_code = 2
+            sys.exit(2)
+
+
+def _find_habits(host: str | None, options: argparse.Namespace) -> Habits:
+    if not host:
+        raise UsageError("give the endpoint's URL with --host")
+    habits = read_habits(options)
+    try:
+        cards = Endpoint(host, options.read_timeout).models()
+    except UsageError:
+        if not habits.model:
+            raise
+        return habits  # not every endpoint lists its models
+    model = habits.model or cards[0]["id"]
+    simulated = any(card["id"] == model and card.get("simulated") for card in cards)
+    return replace(habits, model=model, simulated=simulated)
+
+
+def _note_stop(**_: Any) -> None:
+    OpenAIUser.stopped = OpenAIUser.stopped or time.time()
+
+
+def _hide_locusts_tables() -> None:
+    """They would give ten lines to each pair of workload and engine."""
+    logging.getLogger("locust.stats_logger").disabled = True
+
+
+def _judge(environment: Environment, **_: Any) -> None:
+    assert environment.runner and environment.parsed_options
+    if isinstance(environment.runner, WorkerRunner) or not OpenAIUser.habits:
+        return
+    _hide_locusts_tables()
+    stats = environment.stats
+    seconds = max((OpenAIUser.stopped or time.time()) - stats.start_time, 0.001)
+    groups = figures.group(stats)
+    breaches = figures.breaches(groups["all"], seconds, environment.parsed_options)
+    if environment.runner.exceptions:
+        breaches.append("the load test itself raised an exception; see its log")
+    note = ", SIMULATED" if OpenAIUser.habits.simulated else ""
+    print(
+        f"\n{seconds:.0f} s against {environment.host}{note}\n\n{figures.table(groups, seconds)}\n"
+    )
+    for error in stats.errors.values():
+        print(f"{error.occurrences} × {error.name}: {error.error}")
+    print("\n".join(f"FAILED: {breach}" for breach in breaches) or "PASSED", flush=True)
+    environment.process_exit_code = 1 if breaches else 0
+
+
+_events: Any = locust.events  # its hooks have no annotations
+_events.init_command_line_parser.add_listener(add_options)
+_events.test_start.add_listener(_prepare)
+_events.test_stopping.add_listener(_note_stop)
+_events.quitting.add_listener(_judge)
