@@ -15,6 +15,8 @@ COMMANDS = [
     "demo",
     "classify",
     "train-classifier",
+    "export",
+    "train",
 ]
 
 

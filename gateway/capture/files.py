@@ -82,7 +82,7 @@ class Files:
     def _append(self, batch: bytes, now: float) -> None:
         path = self._file_for(len(batch), now)
         self._current = None  # if this fails, nothing more may follow the torn line
-        with open(path, "ab", opener=open_private) as file:
+        with open(path, "ab", opener=_open_private) as file:
             file.write(batch)
         self._current = path
         self.size += len(batch)
@@ -96,7 +96,7 @@ class Files:
         return self.directory / f"capture-{_stamp(self._begun)}-{secrets.token_hex(4)}.jsonl"
 
 
-def open_private(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 

@@ -1,0 +1,133 @@
+"""Runs a training's steps, with the hidden-state server up only while one of them needs it."""
+
+import asyncio
+import contextlib
+import re
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from engines.process import (
+    PROGRESS_INTERVAL,
+    Group,
+    LaunchError,
+    exit_reason,
+    log_tail,
+    obituary,
+    running,
+)
+from engines.training import TrainingError
+from engines.training.ledger import Ledger
+from engines.training.steps import TRAINER_STEP, Step, Training
+
+Say = Callable[[str], None]
+
+# Only figures are taken from a log, since `prepare-data` prints a sample, which is a user's text.
+_FIGURES = {
+    "epoch": re.compile(r"\bepoch=(\d+)"),
+    "step": re.compile(r"\bglobal_step=(\d+)"),
+    "loss": re.compile(r"\btrain/loss=([\d.e+-]*\d|nan|inf)"),
+    "samples": re.compile(r"\| *(\d+/\d+) \["),
+}
+
+
+class StepFailed(Exception):
+    """The message ends with the end of the step's log."""
+
+
+def require_programs(training: Training, steps: list[Step]) -> None:
+    for program in dict.fromkeys(step.argv[0] for step in steps):
+        if not shutil.which(program):
+            raise TrainingError(
+                f"`{program}` is not installed or not on PATH. Install `speculators` 0.9 beside "
+                "the GPU's torch, and give its command's path with --speculators."
+            )
+    if any(step.needs_server for step in steps) and not training.engine.executable:
+        raise TrainingError(
+            f"`{training.engine.command[0]}` is not installed or not on PATH. Install vLLM, or "
+            "give --config, with its path as `launch.command`."
+        )
+
+
+async def run(training: Training, ledger: Ledger, say: Say) -> None:
+    """Raises StepFailed. Running it again goes on from the step that did not finish."""
+    with ledger.held():
+        steps, remaining = training.steps(), ledger.remaining()
+        for number, step in enumerate(steps, 1):
+            title = f"[{number}/{len(steps)}] {step.name}"
+            if step not in remaining:
+                say(f"{title}: done before")
+                continue
+            say(f"{title}: logging to {training.log(step.name)}")
+            began = time.monotonic()
+            try:
+                await _run_step(training, step, lambda line: say(f"      {line}"))
+            finally:
+                shutil.rmtree(training.scratch, ignore_errors=True)
+            ledger.finish(step)
+            say(f"{title}: done in {time.monotonic() - began:.0f} s")
+
+
+def result(training: Training) -> Path:
+    """The trained drafter. Not by way of a link, which more epochs would move."""
+    return training.stitched if training.method == "mtp" else training.chosen.resolve()
+
+
+async def _run_step(training: Training, step: Step, say: Say) -> None:
+    if not step.needs_server:
+        return await _run_command(training, step, None, say)
+    say(f"starting the hidden-state server, logging to {training.log('server')}")
+    try:
+        async with running(training.server(), training.port, say) as server:
+            await _run_command(training, step, server, say)
+    except LaunchError as error:
+        raise StepFailed(f"the hidden-state server {error}") from None
+
+
+async def _run_command(training: Training, step: Step, server: Group | None, say: Say) -> None:
+    # As a launch, it gets an engine's care over GPUs, PATH and draftgate's own variables.
+    launch = replace(
+        training.engine,
+        command=step.argv,
+        env={**training.engine.env, **step.env, "COLUMNS": "400"},  # or its log lines wrap
+        gpus=training.gpus if step.name == TRAINER_STEP else (),
+        log=training.log(step.name),
+    )
+    interrupted = training.checkpoints / "interrupted"
+    shutil.rmtree(interrupted, ignore_errors=True)  # the trainer never resumes from it
+    launch.log.parent.mkdir(exist_ok=True)
+    with launch.log.open("ab") as log:
+        start = log.tell()
+        group = Group(step.argv, launch.environment(), log)
+    try:
+        await _watch(group, server, lambda: _progress(launch.log, start), say)
+        if group.status is None and server and server.status is not None:
+            reason = f"the hidden-state server {exit_reason(server.status)}"
+            raise StepFailed(obituary(training.server(), reason))
+    finally:
+        await group.stop()
+    if group.status:
+        raise StepFailed(obituary(launch, f"{step.name} {exit_reason(group.status)}", start))
+    if step.name == TRAINER_STEP and interrupted.exists():  # it then exits with 0
+        raise StepFailed(obituary(launch, "the trainer was interrupted", start))
+    if step.name == TRAINER_STEP and not training.chosen.exists():
+        raise StepFailed(obituary(launch, "the trainer validated no checkpoint", start))
+
+
+async def _watch(group: Group, server: Group | None, progress: Callable[[], str], say: Say) -> None:
+    """Returns when the step or its server has ended."""
+    began = reported = time.monotonic()
+    while group.status is None and (not server or server.status is None):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(group.wait(), 1)
+        if (now := time.monotonic()) - reported >= PROGRESS_INTERVAL:
+            reported = now
+            say(f"running for {now - began:.0f} s{progress()}")
+
+
+def _progress(log: Path, start: int) -> str:
+    text = "\n".join(log_tail(log, 200, start))
+    found = {name: pattern.findall(text) for name, pattern in _FIGURES.items()}
+    return "".join(f", {name} {values[-1]}" for name, values in found.items() if values)
