@@ -61,14 +61,13 @@ def added_latency(engine: str, count: int = 600) -> Measure:
 async def open_streams(proxy: Proxy, rng: random.Random, streams: int) -> tuple[Tally, float]:
     """Hold that many streams open. Returns the tally, and the most MB that were resident."""
     options = {"stream": True, "max_tokens": 20, "seed": 1000}
-    load = asyncio.create_task(
-        send(proxy.url, [request(rng, **options) for _ in range(streams)], streams, ramp=5)
-    )
-    peak = 0
-    while not load.done():
-        peak = max(peak, proxy.memory())
-        await asyncio.wait([load], timeout=0.5)
-    return await load, peak / 1e6
+    bodies, peak = [request(rng, **options) for _ in range(streams)], 0
+    async with asyncio.TaskGroup() as tasks:
+        load = tasks.create_task(send(proxy.url, bodies, streams, ramp=5))
+        while not load.done():
+            peak = max(peak, proxy.memory())
+            await asyncio.wait([load], timeout=0.5)
+    return load.result(), peak / 1e6
 
 
 async def large_body(proxy: Proxy, rng: random.Random, size: int) -> tuple[float, float]:
