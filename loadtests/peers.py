@@ -56,7 +56,11 @@ class Proxy:
 
 @contextlib.contextmanager
 def proxy(
-    name: str, engines: Sequence[str], model: str, policy: str | None = None
+    name: str,
+    engines: Sequence[str],
+    model: str,
+    policy: str | None = None,
+    flags: Sequence[str] = (),
 ) -> Iterator[Proxy]:
     """Run `draftgate` or one of PEERS before these engines, and enter once it answers.
 
@@ -66,7 +70,7 @@ def proxy(
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         argv = _arguments(name, engines, model, folder)
-        argv += ["--host", "127.0.0.1", "--port", str(port)]
+        argv += ["--host", "127.0.0.1", "--port", str(port), *flags]
         argv += ["--policy", policy] if policy else []
         env = os.environ | _QUIET | {"XDG_STATE_HOME": scratch}
         with (folder / "log").open("wb") as log:
