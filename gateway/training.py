@@ -1,4 +1,4 @@
-"""Fills in what `draftgate train` was not told, from the policy file, the catalog and the models."""
+"""Fills in what `draftgate train` was not told, from the policy file, catalog and models."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -103,7 +103,7 @@ def require_samples(prepared: Prepared) -> None:
 
 
 def _engine(options: Options, data: Dataset) -> Launch:
-    """A plain engine of the target: as the policy file launches it, or else as the catalog would."""
+    """A plain engine of the target: as the policy file launches it, or as the catalog would."""
     name = options.model or data.manifest.model
     if not name:
         raise TrainingError("name the model that wrote these answers with --model")

@@ -9,6 +9,7 @@ System messages are left out, since they often hold the time of day.
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -33,7 +34,7 @@ def conversations(trails: Sequence[Trail]) -> list[bytes]:
     """The conversation of each trail."""
     sequels: defaultdict[bytes, set[bytes]] = defaultdict(set)
     for trail in trails:
-        for before, after in zip(trail, trail[1:], strict=False):
+        for before, after in pairwise(trail):
             sequels[before].add(after)
     templates = {start for start, ways in sequels.items() if len(ways) > MAX_EDITS}
     return [

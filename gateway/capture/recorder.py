@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import random
 import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from random import random
 from typing import Any
 
 import msgspec
@@ -74,7 +74,7 @@ class Recorder:
 
     def consider(self, call: Call) -> None:
         """Give a share of calls a tap, and ask the engine for their token ids."""
-        if random.random() >= self.sample or not self._files or not call.request:
+        if random() >= self.sample or not self._files or not call.request:
             return
         workloads = self._files.config.workloads
         if not call.dialect.generates or (workloads and call.request.workload not in workloads):

@@ -1,0 +1,65 @@
+"""The capture directory keeps within its size and its time, however many write to it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from gateway.capture.files import Files
+from gateway.config.capture import CaptureConfig
+from tests.support.records import captured
+
+NOW, DAY = 1.8e9, 86400
+
+
+def writer(folder, **keys):
+    return Files(CaptureConfig(directory=folder, **keys))
+
+
+def line(number):
+    return b"%-99d\n" % number
+
+
+def size(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def test_the_oldest_files_make_way_at_the_size_cap(tmp_path):
+    files = writer(tmp_path, max_size=8000)
+    for start in range(0, 300, 30):
+        files.write([line(start + at) for at in range(30)], NOW + start)
+        assert files.size == size(tmp_path) <= 8000
+    assert captured(tmp_path) == list(range(220, 300))
+
+
+def test_no_record_outlives_the_retention_time_though_nothing_is_written(tmp_path):
+    files = writer(tmp_path, retention_days=2)
+    for hour in range(48):
+        files.write([line(hour)], NOW + hour * 3600)
+    writer(tmp_path, retention_days=2).write([], NOW + 3 * DAY)
+    assert captured(tmp_path) == list(range(27, 48))  # a file holds three hours
+
+
+def test_other_files_in_the_folder_are_never_deleted(tmp_path):
+    for name in ("notes.jsonl", "capture-mine.jsonl"):
+        (tmp_path / name).write_bytes(line(0) * 100)
+    writer(tmp_path, max_size=100).write([line(1), line(2)], NOW)
+    assert size(tmp_path) == 20_100
+
+
+def test_writers_share_the_cap_and_never_mix_their_lines(tmp_path):
+    def write(first):
+        files = writer(tmp_path, max_size=16_000)
+        for number in range(first, 400, 4):
+            files.write([line(number)], NOW + number)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(write, range(4)))
+    assert 15_000 <= size(tmp_path) <= 16_000
+    assert len(set(captured(tmp_path))) == size(tmp_path) // 100
+
+
+def test_writing_goes_on_after_the_folder_is_deleted(tmp_path):
+    folder = tmp_path / "traffic"
+    files = writer(folder)
+    files.write([line(1)], NOW)
+    folder.rename(tmp_path / "moved")
+    files.write([line(2)], NOW + 1)
+    assert captured(folder) == [2]
