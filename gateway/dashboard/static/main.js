@@ -1,0 +1,133 @@
+// Keeps the page up to date, and moves it between its states: live, locked, closed, disconnected.
+
+import { adviceView, tunerView } from "./advice.js";
+import { Refusal, adminKey, get, remembered } from "./api.js";
+import { followPointer } from "./charts.js";
+import { update } from "./dom.js";
+import { enginesView } from "./engines.js";
+import { clock, times } from "./format.js";
+import { requestsView } from "./requests.js";
+import { flowsView, weightsView } from "./routing.js";
+import { trendsView } from "./trends.js";
+import { aboutView, noticesView, verdictView } from "./verdict.js";
+
+const INTERVAL = 2000; // ms, as the gateway's history
+const ADVICE_INTERVAL = 6000; // advice takes the gateway a search
+const REQUESTS = 12;
+const STATES = { live: "Live", locked: "Locked", closed: "Closed", disconnected: "Disconnected" };
+
+const $ = (id) => document.getElementById(id);
+const main = document.querySelector("main");
+const theme = remembered("localStorage", "theme");
+
+let round = 0; // a reply to an earlier round is dropped
+let timer;
+let heardAt = null;
+let advisedAt = -Infinity;
+
+async function refresh() {
+  const mine = ++round;
+  clearTimeout(timer);
+  try {
+    const overview = await get("overview");
+    const [history, requests, tuning] = await Promise.all([
+      get(`history?window=${$("window").value}`),
+      get(`requests?limit=${REQUESTS}`).catch(asProblem),
+      get("tuning").catch(asProblem),
+    ]);
+    if (mine !== round) return;
+    draw(overview, history, requests, tuning);
+    enter("live");
+    advise();
+  } catch (error) {
+    if (mine !== round) return;
+    if (error.status === 401) return lock(adminKey.get() && "The gateway refused this key.");
+    if (error.status === 403) enter("closed", error.message);
+    else enter("disconnected", lostContact(error));
+  }
+  timer = setTimeout(() => document.hidden || refresh(), INTERVAL);
+}
+
+const asProblem = (error) => ({ problem: error instanceof Refusal ? error.message : "No answer." });
+
+function lostContact(error) {
+  const cause = error instanceof Refusal ? error.message : "The gateway does not answer.";
+  return `${cause} ${heardAt ? `These figures are from ${clock(heardAt)}. ` : ""}Trying again.`;
+}
+
+async function advise() {
+  if (performance.now() - advisedAt < ADVICE_INTERVAL) return;
+  advisedAt = Infinity;
+  const advice = await get("advice").catch(asProblem);
+  advisedAt = performance.now();
+  if (heardAt) update($("advice"), adviceView(advice));
+}
+
+function draw(overview, history, requests, tuning) {
+  if (!heardAt) update($("advice"), adviceView(null));
+  heardAt = Date.now() / 1000;
+  const { speedup } = overview.overall;
+  document.title = `${speedup ? `${times(speedup)} · ` : ""}draftgate${overview.simulated ? " (simulated)" : ""}`;
+  update($("about"), aboutView(overview));
+  update($("notices"), noticesView(overview));
+  update($("verdict"), verdictView(overview));
+  update($("trends"), trendsView(overview, history));
+  update($("flows"), flowsView(overview));
+  update($("weights"), weightsView(overview, history));
+  update($("engines"), enginesView(overview));
+  update($("tuner"), tunerView(tuning));
+  // Rows would move from under a reader.
+  if (!$("requests").querySelector("details[open], details:hover")) {
+    update($("requests"), requestsView(requests, overview));
+  }
+}
+
+function enter(state, trouble = "") {
+  if (state === "locked" || state === "closed") forgetFigures();
+  document.body.dataset.state = state;
+  update($("connection"), STATES[state]);
+  update($("trouble"), trouble);
+  $("trouble").hidden = !trouble;
+  $("unlock").hidden = state !== "locked";
+  $("lock").hidden = state === "locked" || !adminKey.get();
+  $("window").hidden = main.hidden = !heardAt;
+}
+
+function forgetFigures() {
+  heardAt = null;
+  advisedAt = -Infinity;
+  document.title = "draftgate";
+  for (const part of [$("about"), ...main.children]) update(part);
+}
+
+function lock(refusal = "") {
+  round++;
+  clearTimeout(timer);
+  adminKey.set("");
+  enter("locked");
+  update($("refusal"), refusal);
+  $("key").focus();
+}
+
+$("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const key = $("key").value.trim();
+  $("key").value = "";
+  if (!/^[!-~]+$/.test(key)) return lock("A key is printable ASCII, with no spaces.");
+  adminKey.set(key);
+  refresh();
+});
+$("lock").addEventListener("click", () => lock());
+$("window").addEventListener("change", refresh);
+$("theme").addEventListener("click", () => {
+  const dark = theme.get() ? theme.get() === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  theme.set(dark ? "light" : "dark");
+  document.documentElement.dataset.theme = theme.get();
+});
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden && document.body.dataset.state !== "locked") refresh();
+});
+
+document.documentElement.dataset.theme = theme.get();
+followPointer(main, $("readout"));
+refresh();
