@@ -16,6 +16,7 @@ _MEDIAN_OUTPUT = 250  # tokens
 _OUTPUT_SPREAD = 0.7  # the standard deviation of the logarithm
 _COMPLETION_LIMIT = 16  # tokens; the default of /v1/completions
 
+_END_OF_TEXT = ""  # counted as a token, and never shown
 _OPENING = ("Simulated", " text", ":")
 _VOCABULARY = (
     "the a of and to in is that for with on as by it this from draft token step batch engine "
@@ -56,6 +57,8 @@ def compose(order: Order, prompt: Prompt, index: int, context: int) -> Answer:
         ending = "stop" if isinstance(order.tool_choice, Tool) else "tool_calls"
         ending = "length" if len(tokens) > limit else ending
         return Answer(tokens[:limit], seed, ending, tool=function.name)
+    if 1 < length <= limit:
+        tokens[-1] = _END_OF_TEXT
     if stopped := _stop_early(tokens[:limit], order.stop, seed):
         return stopped
     return Answer(tokens[:limit], seed, "length" if length > limit else "stop")

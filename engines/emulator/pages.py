@@ -20,6 +20,7 @@ def metrics_page(counters: Counters, model: str, started: float) -> bytes:
         "num_preemptions_total": counters.preemptions,
         "prompt_tokens_total": counters.prompt_tokens,
         "generation_tokens_total": counters.generated,
+        "generation_tokens_created": started,
     }
     families = {name: {labels: value} for name, value in series.items()}
     blocks = f'block_size="{_BLOCK_SIZE}",num_gpu_blocks="{counters.kv_capacity // _BLOCK_SIZE}"'
@@ -33,7 +34,7 @@ def metrics_page(counters: Counters, model: str, started: float) -> bytes:
                 f'{labels},position="{at}"': count for at, count in enumerate(counts.per_position)
             },
         }
-    lines = ["# TYPE process_start_time_seconds gauge", f"process_start_time_seconds {started}"]
+    lines = []
     for name, samples in families.items():
         lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}")
         lines += [f"vllm:{name}{{{key}}} {float(value)}" for key, value in samples.items()]

@@ -102,7 +102,7 @@ class Reply:
             call = {"index": 0, "function": {"arguments": text}}
             fields["delta"] = {"content": None, "tool_calls": [call]}
         else:
-            fields["delta"] = {"content": text}
+            fields["delta"] = {"content": text} if text else {}
         fields |= {"logprobs": None, "finish_reason": answer.finish_reason if last else None}
         if last or not self._chat:
             fields["stop_reason"] = answer.stop_string if last else None
