@@ -15,10 +15,10 @@ from random import Random
 from typing import Any, ClassVar
 
 import locust
-from gevent import GreenletExit  # type: ignore[import-untyped]
+from gevent import GreenletExit, get_hub  # type: ignore[import-untyped]
 from locust.env import Environment
 from locust.exception import StopUser
-from locust.runners import WorkerRunner
+from locust.runners import WORKER_REPORT_INTERVAL, MasterRunner, WorkerRunner
 
 # loadtests/ is not an installed package, and Locust may be run from anywhere.
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -65,18 +65,32 @@ class OpenAIUser(locust.User):
             time.sleep(_PAUSE)
 
 
-def _prepare(environment: Environment, **_: Any) -> None:
-    assert environment.runner and environment.parsed_options
+def _on_init(environment: Environment, **_: Any) -> None:
+    """Headless, prepare now: `--run-time` is already counting when the test starts."""
+    if not _gets_options_late(environment):
+        if not _prepare(environment):
+            sys.exit(2)
+        get_hub().loop.update_now()  # or its timer would count from before the imports
+
+
+def _on_start(environment: Environment, **_: Any) -> None:
     OpenAIUser.stopped = None
+    if _gets_options_late(environment):
+        _prepare(environment)
+
+
+def _gets_options_late(environment: Environment) -> bool:
+    return bool(environment.web_ui) or isinstance(environment.runner, WorkerRunner)
+
+
+def _prepare(environment: Environment) -> bool:
+    assert environment.parsed_options
     try:
         OpenAIUser.habits = _find_habits(environment.host, environment.parsed_options)
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         OpenAIUser.habits = None
-        if not environment.web_ui:
-            _hide_locusts_tables()
-            environment.process_exit_code = 2
-            sys.exit(2)
+    return OpenAIUser.habits is not None
 
 
 def _find_habits(host: str | None, options: argparse.Namespace) -> Habits:
@@ -94,20 +108,22 @@ def _find_habits(host: str | None, options: argparse.Namespace) -> Habits:
     return replace(habits, model=model, simulated=simulated)
 
 
-def _note_stop(**_: Any) -> None:
-    OpenAIUser.stopped = OpenAIUser.stopped or time.time()
-
-
-def _hide_locusts_tables() -> None:
-    """They would give ten lines to each pair of workload and engine."""
-    logging.getLogger("locust.stats_logger").disabled = True
+def _on_stop(environment: Environment, **_: Any) -> None:
+    if OpenAIUser.stopped:
+        return
+    OpenAIUser.stopped = time.time()
+    if isinstance(environment.runner, MasterRunner):
+        # A master that quits does not wait for its workers, and would lose their last requests.
+        environment.runner.stop()
+        time.sleep(WORKER_REPORT_INTERVAL)
 
 
 def _judge(environment: Environment, **_: Any) -> None:
     assert environment.runner and environment.parsed_options
     if isinstance(environment.runner, WorkerRunner) or not OpenAIUser.habits:
         return
-    _hide_locusts_tables()
+    # Locust's own tables would give ten lines to each pair of workload and engine.
+    logging.getLogger("locust.stats_logger").disabled = True
     stats = environment.stats
     seconds = max((OpenAIUser.stopped or time.time()) - stats.start_time, 0.001)
     groups = figures.group(stats)
@@ -126,6 +142,7 @@ def _judge(environment: Environment, **_: Any) -> None:
 
 _events: Any = locust.events  # its hooks have no annotations
 _events.init_command_line_parser.add_listener(add_options)
-_events.test_start.add_listener(_prepare)
-_events.test_stopping.add_listener(_note_stop)
+_events.init.add_listener(_on_init)
+_events.test_start.add_listener(_on_start)
+_events.test_stopping.add_listener(_on_stop)
 _events.quitting.add_listener(_judge)
