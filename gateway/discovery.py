@@ -13,6 +13,7 @@ log = logging.getLogger("draftgate")
 
 INTERVAL = 5.0  # seconds
 MAX_ADDRESSES = 256  # for one name
+_NO_RECORD = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 class Discovery:
@@ -51,10 +52,12 @@ class Discovery:
         try:
             records = await asyncio.wait_for(lookup, INTERVAL)
         except (OSError, UnicodeError) as error:
-            # Probes retire engines that are really gone, so a DNS outage need not empty the pool.
-            if known is None:
-                log.warning("%s has no address yet: %s", host, error)
-            return known or []
+            # A service with no ready pod has no record. An outage of DNS must not empty the pool.
+            if known and getattr(error, "errno", None) not in _NO_RECORD:
+                return known
+            if known != []:
+                log.warning("%s has no address: %s", host, error)
+            return []
         # A dual-stack service lists each engine twice.
         family = min(record[0] for record in records)
         return sorted({str(r[4][0]) for r in records if r[0] == family})[:MAX_ADDRESSES]

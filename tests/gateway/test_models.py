@@ -1,6 +1,7 @@
 """A request goes only to an engine that can serve it."""
 
 import asyncio
+import socket
 
 import openai
 import pytest
@@ -102,15 +103,18 @@ async def test_discovery_follows_the_records_and_rides_out_an_outage(engine, ser
     a, records = await engine(), ["127.0.0.1"]
 
     async def resolve(host, port, **options):
-        if not records:
-            raise OSError("no answer")
+        if isinstance(records[0], int):
+            raise socket.gaierror(records[0], "no answer")
         return [(2, 1, 6, "", (address, 0)) for address in records]
 
     monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", resolve)
     gateway = await serve({"url": f"http://engines.test:{a.port}", "discover": True})
-    records.clear()
+    records[0] = socket.EAI_AGAIN
     await gateway.gateway.discovery.look()
     assert await engines_used(gateway) == {"a.127-0-0-1"}
-    records.append("::ffff:127.0.0.1")
+    records[0] = "::ffff:127.0.0.1"
     await gateway.gateway.discovery.look()
     assert list(await gateway.engines()) == ["a.--ffff-127-0-0-1"]
+    records[0] = socket.EAI_NONAME
+    await gateway.gateway.discovery.look()
+    assert await gateway.engines() == {}
