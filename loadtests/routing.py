@@ -80,6 +80,7 @@ EXPERIMENTS = {
         | {f"p99 time to first token, {name}": Goal(most=1.15) for name in WORKLOADS},
         loads=(128,),
     ),
+    "pauses": Experiment(cases.pauses),
     "handicaps": Experiment(cases.handicaps),
     "load_curve": Experiment(cases.load_curve),
     "traits": Experiment(cases.traits),

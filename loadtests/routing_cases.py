@@ -132,6 +132,11 @@ def conversations(cell: Cell) -> Ratios:
     return uniform(cell, Conversations())
 
 
+def pauses(cell: Cell) -> Ratios:
+    """Without pauses, the engine that has just answered is the least loaded, which hides a gain."""
+    return uniform(cell, Conversations(pause=2.0))
+
+
 def open_loop(cell: Cell) -> Ratios:
     closed = cell.start("least_load", cell.mixed)
     closed.run(SETTLE)

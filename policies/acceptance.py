@@ -12,8 +12,9 @@ from policies.figures import Count, Logarithm, Positive, Signed, Size
 from policies.requests import Acceptance, Source
 
 _HORIZON = 300  # requests; older ones fade
-_USUAL_HORIZON = 2000
+_USUAL = 2000  # requests behind the usual figure
 _FIRST_SPREAD = 0.25**2
+_LEAST_SPREAD = 0.01**2
 _UNTRIED_TRAITS = 0.35**2  # variances of the log of a figure borrowed from the level above
 _UNTRIED_WORKLOAD = 0.5**2
 _TREND_ALARM = 1.0  # of a mean of errors in standard deviations, whose own deviation is 0.23
@@ -33,23 +34,27 @@ class Yield:
 
     @property
     def variance(self) -> float:
+        """Of the logarithm of `mean`."""
         return self.spread / self.weight
 
     def add(self, value: float, tokens: float, usual: bool = True) -> None:
         self.count = count = self.count + 1
         gain = 1 / (count + 1) if count < 32 else 0.03
         self.tokens += gain * (tokens - self.tokens)
-        weight = min(tokens / self.tokens, 4.0)
+        weight = tokens / self.tokens if tokens < 4 * self.tokens else 4.0
         error = (value / self.mean - 1) * sqrt(weight / self.spread)
         error = -3.0 if error < -3 else 3.0 if error > 3 else error
-        self.spread = max(self.spread * (1 + gain * (error * error - 1)), 1e-4)
+        self.spread = self.spread * (1 + gain * (error * error - 1)) + gain * _LEAST_SPREAD
         self.trend += 0.1 * (error - self.trend)
         if abs(self.trend) > _TREND_ALARM:
             self.weight, self.trend = min(self.weight, 4.0), self.trend / 2
-        self.weight = min(self.weight + weight, _HORIZON)
+        if self.weight < _HORIZON:
+            self.weight += weight
         self.mean += (value - self.mean) * weight / self.weight
         if usual:
-            self.usual += (value - self.usual) * weight / min(count + weight, _USUAL_HORIZON)
+            self.usual += (
+                (value - self.usual) * weight / (count + weight if count < _USUAL else _USUAL)
+            )
 
 
 @dataclass(slots=True)
@@ -90,7 +95,7 @@ class WorkloadEstimate:
     tokens: Size = 0.0
     by_traits: dict[int, Yield] = field(default_factory=dict)
     positions: Positions = field(default_factory=Positions)
-    correction: Logarithm = 0.0  # its steps' time over that of the engine's other steps
+    correction: Logarithm = 0.0  # of its steps' time over that of the setting's other steps
 
     @property
     def tokens_per_step(self) -> float:

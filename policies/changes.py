@@ -1,6 +1,6 @@
 """Noticing that one engine no longer behaves as its setting usually does."""
 
-from math import exp
+from math import exp, sqrt
 
 from policies.acceptance import Yield
 from policies.requests import Acceptance
@@ -26,14 +26,21 @@ class Pace:
         self.trend = 0.0
         self._recent = 0.0  # the mean log error lately
 
+    @property
+    def is_slow(self) -> bool:
+        return self.factor > SLOW and self.factor * exp(-3 * sqrt(self.variance)) > 1.3
+
     def age(self, requests: int) -> None:
         # An engine that is off its pace is far likelier to change again.
-        self.variance += min(requests * _DRIFT * (1000 if self.factor > SLOW else 1), 0.25)
+        if self.variance < 0.25:
+            self.variance += (
+                requests if self.factor < SLOW else 1000 * min(requests, 1000)
+            ) * _DRIFT
 
     def has_shifted(self, error: float, deviations: float) -> bool:
         """Note a log error and its clipped size. Three large ones in a row are a shift."""
         self.trend += 0.25 * (deviations - self.trend)
-        self._recent += 0.25 * (min(max(error, -1.0), 1.0) - self._recent)
+        self._recent += 0.25 * ((1 if error > 1 else -1 if error < -1 else error) - self._recent)
         return abs(self.trend) > _TREND_ALARM
 
     def loosen(self) -> None:
@@ -42,7 +49,8 @@ class Pace:
 
     def correct(self, error: float, variance: float) -> None:
         gain = self.variance / variance
-        self.factor = min(max(self.factor * exp(gain * error), 1e-3), 1e3)
+        if 1e-3 < (factor := self.factor * exp(gain * error)) < 1e3:
+            self.factor = factor
         self.variance *= 1 - gain
 
 
@@ -81,6 +89,8 @@ class CollapseWatch:
     def _judge(self, share: float, variance: float) -> bool:
         self.share += 0.3 * (share - self.share)
         evidence = (share - _RECOVERED if self.collapsed else _COLLAPSED - share) / variance
+        if evidence < 0 and not self._odds:
+            return True
         self._odds = max(self._odds + min(max(evidence, -_MOST_EVIDENCE), _MOST_EVIDENCE), 0.0)
         if self._odds >= (_RECOVERY_ODDS if self.collapsed else _COLLAPSE_ODDS):
             self.collapsed, self._odds = not self.collapsed, 0.0

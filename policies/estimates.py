@@ -36,7 +36,7 @@ class Estimates:
 
     def at(self, batch: float) -> Band | None:
         """The band for a batch size, or else the nearest that was measured."""
-        index = bisect_left(self.edges, batch)
+        index = bisect_left(self.edges, batch) if self.edges else 0
         band = self.bands.get(index)
         if band is None and self.bands:
             return self.bands[min(self.bands, key=lambda other: abs(other - index))]
@@ -63,11 +63,16 @@ class Estimates:
         self.bands = {self.index(batch): band} if band else {}
 
 
-def band_edges(setting: Setting | None) -> tuple[float, ...]:
+def schedule_edges(setting: Setting | None) -> tuple[float, ...]:
+    """The batch sizes at which a declared schedule changes the length."""
     options = json.loads(setting.options) if setting else {}
-    if schedule := options.get("num_speculative_tokens_per_batch_size"):
-        try:
-            return tuple(sorted(max(float(end), 0.0) + 0.5 for _, end, _ in schedule)[:-1])
-        except (TypeError, ValueError):
-            return DEFAULT_EDGES
-    return DEFAULT_EDGES if options.get("enable_adaptive_verification") else ()
+    try:
+        schedule = options.get("num_speculative_tokens_per_batch_size") or ()
+        return tuple(sorted(max(float(end), 0.0) + 0.5 for _, end, _ in schedule)[:-1])
+    except (TypeError, ValueError):
+        return ()
+
+
+def band_edges(setting: Setting | None) -> tuple[float, ...]:
+    adaptive = setting and json.loads(setting.options).get("enable_adaptive_verification")
+    return schedule_edges(setting) or (DEFAULT_EDGES if adaptive else ())

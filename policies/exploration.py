@@ -6,6 +6,7 @@ recovery is noticed. Both spend from one budget that grows by `share` with each 
 spends its cost over the cheapest cost, so the budget bounds the time lost as well as the count.
 """
 
+from math import inf
 from random import Random
 from statistics import NormalDist
 
@@ -16,6 +17,8 @@ from policies.observations import Price
 DEFAULT_SHARE = 0.02
 
 CHEAPEST = "lowest cost"
+TIED = "its cost equals the lowest, within the error"
+UNTRIED = "exploring: its setting has not had such a request"
 SAMPLED = "exploring: its cost is uncertain and may be the lowest"
 PROBED = "exploring: it has not been tried lately"
 
@@ -24,6 +27,7 @@ _NEAR_TIE = 1.03  # a choice this close to the cheapest is not charged
 _IDLE = 250  # requests to the pool after which an unused engine is probed,
 _IDLE_WHILE_WARNED = 40  # or one with a warning,
 _IDLE_FOR_KIND = 1500  # or one that has had no request of this workload and traits
+_UNTRIED = 0.33  # a doubt from which a first request of its kind is sent without charge
 _DRAWS = 256
 
 
@@ -38,39 +42,49 @@ class Explorer:
     def choose(
         self, priced: list[tuple[Price, Member]], kind: tuple[str, int], tick: int
     ) -> tuple[Member, str]:
-        draw = self._rng.getrandbits(8)
-        lowest = lowest_drawn = float("inf")
-        cheapest = sampled = priced[0]
-        due = None
+        """Pick an engine for a request of this workload and these traits, and say why."""
+        if not self.share:
+            return min(priced, key=lambda entry: entry[0].cost)[1], CHEAPEST
+        if self._budget < _SAVINGS:
+            self._budget += self.share
+        draw, normal = self._rng.getrandbits(8), self._normal
+        lowest = lowest_drawn = inf
+        cheapest, chosen = priced[0][1], priced[0]
         for entry in priced:
             price, member = entry
-            cost = price.cost
+            cost, doubt = price.cost, price.doubt
+            if doubt > _UNTRIED and kind not in member.tried_at:
+                return member, UNTRIED
             if cost < lowest:
-                lowest, cheapest = cost, entry
+                lowest, cheapest = cost, member
             # Engines that share estimates share a draw, so that chance never unbalances them.
-            drawn = price.doubt * self._normal[(draw + member.draw) % _DRAWS]
+            drawn = doubt * normal[(draw + member.draw) % _DRAWS]
             drawn = cost * (1 + drawn) if drawn > 0 else cost / (1 - drawn)
             if drawn < lowest_drawn:
-                lowest_drawn, sampled = drawn, entry
-            if self._budget > 0 and _is_due(member, kind, tick):
-                due = entry if due is None or member.routed_at < due[1].routed_at else due
-        if not self.share:
-            return cheapest[1], CHEAPEST
-        self._budget = min(self._budget + self.share, _SAVINGS)
-        price, member = due or sampled
-        if member is cheapest[1]:
+                lowest_drawn, chosen = drawn, entry
+        # A probe is in no hurry, so time is saved by looking on one request in four.
+        due = _longest_due(priced, kind, tick) if self._budget > 0 and draw % 4 == 0 else None
+        price, member = due or chosen
+        if member is cheapest:
             return member, CHEAPEST
-        if due or (price.cost > lowest * _NEAR_TIE and kind in member.tried_at):
-            if self._budget <= 0:
-                return cheapest[1], CHEAPEST
-            self._budget -= min(price.cost / lowest, _SAVINGS)
+        if not due and price.cost <= lowest * _NEAR_TIE:
+            return member, TIED
+        if self._budget <= 0:
+            return cheapest, CHEAPEST
+        self._budget -= min(price.cost / lowest, _SAVINGS)
         return member, PROBED if due else SAMPLED
 
 
+def _longest_due(
+    priced: list[tuple[Price, Member]], kind: tuple[str, int], tick: int
+) -> tuple[Price, Member] | None:
+    due = [entry for entry in priced if _is_due(entry[1], kind, tick)]
+    return min(due, key=lambda entry: entry[1].routed_at) if due else None
+
+
 def _is_due(member: Member, kind: tuple[str, int], tick: int) -> bool:
-    idle = tick - member.routed_at
-    if idle > _IDLE_WHILE_WARNED and (
-        idle > _IDLE or member.watch.collapsed or member.pace.factor > SLOW
-    ):
-        return True
-    return tick - member.tried_at.get(kind, 0) > _IDLE_FOR_KIND
+    ailing = member.watch.collapsed or member.pace.factor > SLOW
+    return (
+        tick - member.routed_at > (_IDLE_WHILE_WARNED if ailing else _IDLE)
+        or tick - member.tried_at.get(kind, 0) > _IDLE_FOR_KIND
+    )

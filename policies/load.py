@@ -1,9 +1,10 @@
 """What is running on one engine, and how much more it can take."""
 
+from bisect import bisect_left
 from math import inf
 
 from policies.pool import Engine
-from policies.requests import Reading
+from policies.requests import Reading, Request
 
 _REFRESH = 0.1  # seconds for which the count of other replicas' requests may be stale
 _KV_FULL = 0.9  # above this, a queue is put down to the KV cache and not to the batch limit
@@ -18,10 +19,13 @@ class Load:
     def __init__(self, engine: Engine, cache: int, now: float) -> None:
         self.engine = engine
         self.sequences = 0  # from this process
-        self.context = 0.0  # tokens that those sequences hold, halfway through their answers
+        self.prompts = 0  # their tokens
+        self.progress = 0.0  # tokens that a running sequence has generated, on average
         self.unseen = 0  # sequences from clients that bypass the gateway
         self.limit: float = engine.batch_limit or inf  # sequences
-        self.kv_tokens: float = engine.kv_capacity or inf  # the `context` that fills the KV cache
+        self.kv_tokens: float = engine.kv_capacity or inf  # context that fills the KV cache
+        self.edges: tuple[float, ...] = ()  # batch sizes at which the engine changes its length
+        self.crossings = 0  # of those edges
 
         self.cache = cache  # names this run's prefix cache
         self.cache_size: float = engine.kv_capacity or inf
@@ -30,10 +34,13 @@ class Load:
 
         self.batch_seconds = 0.0
         self.own_seconds = 0.0
-        self.context_seconds = 0.0
+        self.prompt_seconds = 0.0
+        self.age_seconds = 0.0
         self.prefilled = 0.0  # tokens
 
         self._summed_at = now
+        self._ages = 0.0  # seconds, summed over this process's sequences
+        self._band = 0
         self._burst = 0
         self._burst_view = (-inf, 0)
         self._surplus = [0] * _CONFIRMATIONS
@@ -44,6 +51,15 @@ class Load:
     def total(self) -> int:
         """Sequences running or waiting, whoever sent them."""
         return self.sequences + self.engine.elsewhere + self.unseen
+
+    @property
+    def context(self) -> float:
+        """Tokens that this process's sequences hold."""
+        return self.prompts + self.progress * self.sequences
+
+    @property
+    def is_full(self) -> bool:
+        return self.total > self.limit or self.context > _KV_FULL * self.kv_tokens
 
     def anticipated(self, peers: float, now: float) -> float:
         """`total`, supposing that `peers` other replicas have lately chosen as this one has."""
@@ -59,33 +75,42 @@ class Load:
         return self.limit
 
     def advance(self, now: float) -> None:
-        seconds = now - self._summed_at
+        seconds, own = now - self._summed_at, self.sequences
         self._summed_at = now
-        if self.sequences and seconds > 0:
-            total = self.total
-            each = self.context / self.sequences
-            slots = self.slots(total, each * total)
-            running = total if total < slots else slots
-            self.batch_seconds += running * seconds
-            self.own_seconds += self.sequences * running / total * seconds
-            self.context_seconds += each * running * seconds
+        if not own or seconds <= 0:
+            return
+        running: float = own + self.engine.elsewhere + self.unseen
+        total, prompt = running, self.prompts / own
+        if total > self.limit or total * (prompt + self.progress) > self.kv_tokens:
+            running = min(total, self.slots(total, total * (prompt + self.progress)))
+        batch_seconds = running * seconds
+        self.batch_seconds += batch_seconds
+        self.own_seconds += batch_seconds * own / total
+        self.prompt_seconds += batch_seconds * prompt
+        self.age_seconds += batch_seconds * (self._ages / own + seconds / 2)
+        self._ages += own * seconds
+        if self.edges and (band := bisect_left(self.edges, running)) != self._band:
+            self._band, self.crossings = band, self.crossings + 1
 
-    def enter(self, sequences: int, context: float, prefill: float, now: float) -> None:
+    def enter(self, request: Request, prefill: float, now: float) -> None:
         self.advance(now)
-        self.engine.in_flight += 1
+        engine, sequences = self.engine, request.sequences
+        engine.in_flight += 1
         self.sequences += sequences
-        self.context += context
+        self.prompts += request.prompt_tokens * sequences
         self.prefilled += prefill
         since, elsewhere = self._burst_view
-        if now - since >= _REFRESH or elsewhere != self.engine.elsewhere:
-            self._burst, self._burst_view = 0, (now, self.engine.elsewhere)
+        if now - since >= _REFRESH or elsewhere != engine.elsewhere:
+            self._burst, self._burst_view = 0, (now, engine.elsewhere)
         self._burst += sequences
 
-    def leave(self, sequences: int, context: float, now: float) -> None:
+    def leave(self, request: Request, started: float, now: float) -> None:
         self.advance(now)
+        sequences = request.sequences
         self.engine.in_flight -= 1
         self.sequences -= sequences
-        self.context = self.context - context if self.sequences else 0.0
+        self.prompts -= request.prompt_tokens * sequences
+        self._ages = self._ages - (now - started) * sequences if self.sequences else 0.0
 
     def read(self, reading: Reading, now: float) -> None:
         self.advance(now)

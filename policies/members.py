@@ -5,8 +5,8 @@ from math import exp, log, sqrt
 from zlib import crc32
 
 from policies.acceptance import AcceptanceEstimate, Positions, fading
-from policies.changes import SLOW, CollapseWatch, Pace
-from policies.estimates import Band, Estimates
+from policies.changes import CollapseWatch, Pace
+from policies.estimates import Band, Estimates, schedule_edges
 from policies.load import Load
 from policies.observations import Observation, Placement
 from policies.pool import Engine
@@ -19,6 +19,7 @@ MEASURED = 2  # requests before step times are used: an engine's very first is m
 _YOUNG = 20  # requests within which a surprise is blamed on the estimate, not on the engine
 _WARMING_UP = 5.0  # a young estimate this many times too slow was taken from a cold engine
 _UNCOUNTED_NOISE = 0.1**2  # what not knowing its steps adds to a request's log step time
+_SHARED_NOISE = 0.005**2  # the variance of the part of that error which a batch has in common
 _CLIP = 3.0  # standard deviations
 
 
@@ -27,6 +28,7 @@ class Member:
         self.engine = engine
         self.estimates = estimates
         self.load = Load(engine, cache, now)
+        self.load.edges = schedule_edges(engine.setting)
         self.plain = engine.setting is not None and not engine.setting.speculates
         self.pace = Pace()
         self.watch = CollapseWatch()
@@ -46,12 +48,14 @@ class Member:
         self._own: dict[int, AcceptanceEstimate] = {}  # by band, while acceptance has collapsed
         self._counted = 0.0  # the recent share of replies whose steps were counted
         self._counter_steps = self._counter_tokens = 0.0
+        self._recent_tokens = self._recent_seconds = 0.0  # fading sums over requests
+        self._draft_length = 0.0  # tokens drafted in a step, lately
         self._longest_draft = 0.0
         self._longest_at = 0.0  # the batch at which it was seen
 
     def acceptance(self, band: Band) -> AcceptanceEstimate:
         """The setting's estimate, or this engine's own while its acceptance has collapsed."""
-        if not self._own and not (self.watch.collapsed and self._counted >= 0.2):
+        if not self.watch.collapsed or self._counted < 0.2:
             return band.acceptance
         if id(band) not in self._own:
             self._own[id(band)] = band.acceptance.weakened(max(self.watch.share, 0.0))
@@ -68,7 +72,7 @@ class Member:
         if self.watch.collapsed:
             share = max(self.watch.share, 0.0)
             found.append(f"acceptance has collapsed to {share:.0%} of what is usual")
-        if self.pace.factor > SLOW:
+        if self.pace.is_slow and not self.load.is_full:  # preemption makes requests slow too
             unit = "steps" if self.plain or self._counted >= 0.2 else "tokens"
             found.append(f"{unit} take {self.pace.factor:.1f} times as long as is usual")
         return found
@@ -85,7 +89,9 @@ class Member:
             self.load.hit_rate += 0.05 * (max(seen.hit_rate, 0.02) - self.load.hit_rate)
         if seen.acceptance and self.engine.setting is None:
             self._watch_draft_length(seen, seen.acceptance)
-        band = self.estimates.open(seen.batch)
+        band = self.estimates.open(seen.batch if seen.steady else seen.batch * 1.1 + 1)
+        if not seen.steady and band.step_times and band.step_times.count > _YOUNG:
+            return  # a blend of two lengths, good only as a first hint of the higher band
         decoded = seen.output_tokens - 1
         if decoded < 1:
             self._learn_time(band, seen, 0.0, 0.0)
@@ -123,19 +129,24 @@ class Member:
     def _watch_draft_length(self, seen: Observation, counts: Acceptance) -> None:
         """Notice an undeclared engine that drafts on every step, but less under more load."""
         self.plain = self.plain and not counts.drafts
-        if counts.drafts < 20 or counts.drafts < 0.95 * (seen.steps or 0) or self.estimates.edges:
+        if not seen.steps or seen.steps < 20 or self.estimates.edges:
             return
-        length = counts.drafted / counts.drafts
-        if length >= 0.95 * self._longest_draft:
+        length = counts.drafted / seen.steps
+        if counts.drafts == seen.steps and length >= 0.95 * self._longest_draft:
             self._longest_draft, self._longest_at = max(length, self._longest_draft), seen.batch
-        elif length < 0.7 * self._longest_draft and seen.batch > self._longest_at:
+        elif length < 0.7 * self._longest_draft and seen.batch > max(self._longest_at, 8):
             self.estimates.split(self._longest_at)
 
     def _learn_count(self, band: Band, seen: Observation, steps: int, decoded: float) -> None:
         normal = True
         shared = band.acceptance.workloads.get(seen.workload)
         if shared and (usual := shared.by_traits.get(seen.traits)):
-            normal = self.watch.judge_reply(usual, decoded / steps)
+            # Fewer drafts than usual are a schedule at work, or n-gram with nothing to copy.
+            counts = seen.acceptance
+            if not counts or counts.drafted >= 0.8 * steps * self._draft_length:
+                normal = self.watch.judge_reply(usual, decoded / steps)
+            if counts:
+                self._draft_length += 0.01 * (counts.drafted / steps - self._draft_length)
         if self._own and not self.watch.collapsed:
             self._own = {}
         acceptance = self.acceptance(band)
@@ -145,8 +156,6 @@ class Member:
 
     def _learn_uncounted(self, band: Band, seen: Observation, decoded: float) -> None:
         """Share a reply's error between the step time and its workload, by their uncertainty."""
-        if self._own and not self.watch.collapsed:
-            self._own = {}
         acceptance = self.acceptance(band)
         expected, variance = acceptance.expect(seen.workload, seen.traits)
         if not acceptance.tokens and self._counter_tokens:
@@ -167,9 +176,9 @@ class Member:
         if seen.seconds < 1e-9 or not steps:
             return None
         seconds = seen.seconds / steps / self.pace.factor
-        point = (seen.batch, seen.context, seen.stalls / steps)
         times = band.step_times
-        if times is None or self._was_cold(times, seconds):
+        point = self._point(seen, steps, times)
+        if times is None or (times.count < _YOUNG and seconds * _WARMING_UP < times.curve.fixed):
             band.step_times = StepTimes.first(seconds, point)
             band.step_times.count += times is not None
             if doubt:
@@ -180,19 +189,33 @@ class Member:
             seconds *= exp(-estimate.correction)
         left = self._filter(times, seconds, point, times.noise * (1 + 4 / steps) + doubt)
         if estimate and not doubt and abs(self.pace.trend) < 1:
-            estimate.correction += 0.005 * (left - 0.25 * estimate.correction)
-        step = times.curve.at(seen.batch, seen.context) * self.pace.factor
+            estimate.correction += 0.005 * (left - estimate.correction / 4)
         if seen.prefill_time and seen.uncached >= 32 and times.count > MEASURED:
-            waited = step if seen.queue_time is not None else 1.5 * step
-            factor = self.pace.factor
-            times.learn_prefill(seen.prefill_time / factor, seen.uncached, waited / factor)
+            step = times.curve.at(point[0], point[1]) * (1.5 if seen.queue_time is None else 1)
+            times.learn_prefill(seen.prefill_time / self.pace.factor, seen.uncached, step)
         if seen.queue_time is not None and times.count > _YOUNG:
-            self.load.note_wait(seen.ahead, seen.queue_time / step)
+            self.load.note_wait(seen.ahead, seen.queue_time * steps / seen.seconds)
         return left
 
-    @staticmethod
-    def _was_cold(times: StepTimes, seconds: float) -> bool:
-        return times.count < _YOUNG and seconds * _WARMING_UP < times.curve.fixed
+    def _point(self, seen: Observation, steps: float, times: StepTimes | None) -> Point:
+        """The load on a request's mean step.
+
+        It is worked out from the engine's averages and not from this request's own time, whose
+        error would then appear on both sides of the fit and pass for a slope.
+        """
+        self._recent_tokens = 0.95 * self._recent_tokens + seen.output_tokens
+        self._recent_seconds = 0.95 * self._recent_seconds + seen.seconds + (seen.queue_time or 0)
+        progress = seen.age * self._recent_tokens / self._recent_seconds
+        self.load.progress += 0.05 * (progress - self.load.progress)
+        context = seen.prompts + progress * seen.batch
+        step = seen.seconds / steps
+        if times:
+            curve, pace = times.curve, self.pace.factor
+            stalled = min(seen.prefill_rate * curve.prefill_time_per_token * pace, 0.8)
+            step = curve.fixed + curve.slope * seen.batch + curve.context_slope * context
+            step *= pace / (1 - stalled)
+        own = seen.uncached / steps if seen.with_prefill else 0.0
+        return seen.batch, context, seen.prefill_rate * step + own
 
     def _filter(self, times: StepTimes, seconds: float, point: Point, noise: float) -> float:
         """Share an error between the setting's curve and this engine's pace."""
@@ -200,8 +223,9 @@ class Member:
         predicted, doubt, direction = times.predict(point)
         error = log(seconds / predicted)
         variance = doubt + pace.variance + noise
-        deviations = min(max(error / sqrt(variance), -_CLIP), _CLIP)
-        if pace.has_shifted(error, deviations):
+        limit = _CLIP * sqrt(variance)
+        clipped = limit if error > limit else -limit if error < -limit else error
+        if pace.has_shifted(error, _CLIP * clipped / limit):
             if times.count < _YOUNG or not times.batch / 2 - 1 < point[0] < 1.3 * times.reach + 1:
                 times.loosen(0.2)
                 pace.trend /= 2
@@ -209,11 +233,14 @@ class Member:
             else:
                 pace.loosen()
             variance = doubt + pace.variance + noise
-        limit = _CLIP * sqrt(variance)
-        error = min(max(error, -limit), limit)
+            limit = _CLIP * sqrt(variance)
+            clipped = min(max(error, -limit), limit)
+        error = clipped
         explained = (doubt + pace.variance) / variance
         if abs(pace.trend) < 0.75 or doubt > pace.variance:
-            times.correct(direction, max(error, -0.9) * predicted, variance * predicted**2)
+            # Requests that ran together repeat each other's errors.
+            shared = variance + _SHARED_NOISE * point[0]
+            times.correct(direction, max(error, -0.9) * predicted, shared * predicted**2)
         pace.correct(error, variance)
         times.note(point, error * error / variance, doubt * (1 - doubt / variance))
         return error * (1 - explained)

@@ -29,8 +29,10 @@ class Observation:
     seconds: float  # of the decode steps; 0 if unknown
     with_prefill: bool  # `seconds` covers the first step and its prefill too
     batch: float  # sequences running, averaged over the request's time
-    context: float  # tokens that they held, likewise
-    stalls: float  # tokens that the engine prefilled during `seconds`
+    prompts: float  # their tokens, likewise
+    age: float  # seconds that each had been there, likewise
+    prefill_rate: float  # tokens a second of other prompts that the engine was sent meanwhile
+    steady: bool  # the engine's length schedule did not switch back and forth meanwhile
     uncached: float  # tokens of its own prompt that were prefilled
     prefill_time: float | None  # only if no other prompt can have shared it
     queue_time: float | None
@@ -59,7 +61,7 @@ class Placement:
     """A request on its engine, from `Router.route` to `Router.finish`."""
 
     __slots__ = (
-        "ahead", "cached", "context", "crowded_at", "engine", "finished", "gap", "load",
+        "ahead", "cached", "crossings", "crowded_at", "engine", "finished", "gap", "load",
         "output", "prices", "reason", "request", "started", "sums",
     )  # fmt: skip
 
@@ -71,7 +73,6 @@ class Placement:
         self.load = load
         self.output = output  # tokens expected
         self.cached = cached  # tokens expected
-        self.context = (request.prompt_tokens + output / 2) * request.sequences
         self.ahead = load.total
         self.started = now
         self.gap = inf  # seconds since the engine's request before
@@ -79,20 +80,27 @@ class Placement:
         self.finished = False
         self.prices: list[Price] = []
         self.reason = ""
-        load.enter(request.sequences, self.context, max(request.prompt_tokens - cached, 0), now)
-        self.sums = (load.batch_seconds, load.own_seconds, load.context_seconds, load.prefilled)
+        load.enter(request, request.prompt_tokens - cached, now)
+        self.crossings = load.crossings
+        self.sums = (
+            load.batch_seconds,
+            load.own_seconds,
+            load.prompt_seconds,
+            load.age_seconds,
+            load.prefilled,
+        )
 
     def release(self, now: float) -> None:
         self.finished = True
-        self.load.leave(self.request.sequences, self.context, now)
+        self.load.leave(self.request, self.started, now)
 
     def observe(self, outcome: Outcome, plain: bool, now: float) -> Observation:
         """Sum up a released placement. Figures that cannot be true are left out."""
         request = self.request
         tokens = max(outcome.output_tokens, 0) / max(request.sequences, 1)
         steps = max(round(tokens) - 1, 0) if plain else self._counted_steps(outcome)
-        batch, context, prefill_rate = self._averages(now)
-        expected = max(request.prompt_tokens - self.cached, 0)
+        batch, prompts, age, prefill_rate = self._averages(now)
+        expected = request.prompt_tokens - self.cached
         uncached, hit_rate = self._cache_use(outcome, expected)
         queue_time = _seconds(outcome.queue_time)
         seconds = _seconds(outcome.decode_time) if tokens > 1 else None
@@ -116,8 +124,10 @@ class Placement:
             seconds,
             with_prefill,
             batch,
-            context,
-            prefill_rate * seconds + (uncached if with_prefill else 0.0),
+            prompts,
+            age,
+            prefill_rate,
+            self.load.crossings - self.crossings < 2,
             uncached,
             self._lone_prefill_time(outcome),
             queue_time,
@@ -134,17 +144,22 @@ class Placement:
         most = setting.length + 1 if setting and setting.length else _MAX_TOKENS_PER_STEP
         return steps if decoded / most <= steps <= decoded else None
 
-    def _averages(self, now: float) -> tuple[float, float, float]:
-        """The batch, its context and the tokens prefilled a second, while this request was in."""
+    def _averages(self, now: float) -> tuple[float, float, float, float]:
+        """While it was in: the batch, its prompts, their age, and prefill a second."""
         load, seconds = self.load, now - self.started
-        batch_seconds, own_seconds, context_seconds, prefilled = self.sums
+        batch_seconds, own_seconds, prompt_seconds, age_seconds, prefilled = self.sums
         own = load.own_seconds - own_seconds
         if seconds <= 0 or own <= 0:
-            return self.ahead + 1.0, self.context * (self.ahead + 1), 0.0
+            batch = self.ahead + 1.0
+            return batch, self.request.prompt_tokens * batch, 0.0, 0.0
         batch = load.batch_seconds - batch_seconds
         # Other replicas are taken to send prompts like this one's.
-        prefill_rate = (load.prefilled - prefilled) * batch / own / seconds
-        return batch / seconds, (load.context_seconds - context_seconds) / seconds, prefill_rate
+        return (
+            batch / seconds,
+            (load.prompt_seconds - prompt_seconds) / seconds,
+            (load.age_seconds - age_seconds) / batch,
+            (load.prefilled - prefilled) * batch / own / seconds,
+        )
 
     def _cache_use(self, outcome: Outcome, expected: float) -> tuple[float, float | None]:
         if outcome.cached_tokens is None or not outcome.prompt_tokens:

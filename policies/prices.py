@@ -33,10 +33,13 @@ def price(
         variance += doubt
 
     own = (request.prompt_tokens + output / 2) * sequences
-    each = load.context / load.sequences if load.sequences else times.context / times.batch
+    each = times.context / times.batch
+    if load.sequences:
+        each = load.prompts / load.sequences + load.progress
     batch, context = total + sequences, each * total + own
-    waiting = batch - load.slots(batch, context)
-    if waiting > 0:
+    waiting = 0.0
+    if batch > load.limit or context > load.kv_tokens:
+        waiting = batch - load.slots(batch, context)
         context *= 1 - waiting / batch
         batch -= waiting
     step = curve.fixed + (curve.slope + curve.stall) * batch + curve.context_slope * context

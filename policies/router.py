@@ -16,6 +16,7 @@ import msgspec
 
 from policies import reports
 from policies.affinity import Affinity, Matches, cached_tokens
+from policies.balancing import SHORTLIST, Balancer, Shortlist
 from policies.estimates import Estimates, band_edges
 from policies.exploration import DEFAULT_SHARE, Explorer
 from policies.members import Member
@@ -31,7 +32,6 @@ OBJECTIVES = ("throughput", "latency")
 DEFAULT_EXPLORATION = DEFAULT_SHARE
 EXPLAINED = 2000  # recent requests that can be explained
 MAX_IDENTITIES = 256  # kept beyond those in use; the longest unused goes first
-SHORTLIST = 8  # of more engines than this, only the most promising are priced
 
 Weights = Mapping[str, Mapping[str, float]]  # by workload, then by engine name
 _Choice = tuple[Member, str]  # and the reason
@@ -59,14 +59,13 @@ class Router:
         self.estimates: dict[str, Estimates] = {}
         self.traffic: dict[str, Traffic] = {}
         self.members: dict[str, Member] = {}
-        self._rng = rng
+        self._balancer = Balancer(rng)
+        self._shortlist = Shortlist(rng)
         self._explorer = Explorer(rng, exploration)
         self._affinity = Affinity()
         self._caches = count()
         self._tick = 0  # requests routed
         self._learned = 0
-        self._peers = 0.0  # other replicas, judged by their load
-        self._favourites: dict[tuple[str, int], list[Engine]] = {}
         self._placements: OrderedDict[str, Placement] = OrderedDict()
         self.configure(
             policy=policy,
@@ -135,7 +134,9 @@ class Router:
         if self.policy == "adaptive":
             member, reason = self._adaptive(request, candidates, output, matches, prices, now)
         else:
-            member, reason = self._balance(request, candidates, now)
+            members = [self._member(engine, now) for engine in candidates]
+            weights = self.weights.get(request.workload, {})
+            member, reason = self._balancer.choose(self.policy, members, weights, now)
         placement = self._place(request, member, output, matches, now)
         placement.prices, placement.reason = prices, reason
         return placement
@@ -246,8 +247,8 @@ class Router:
         kind = (request.workload, request.traits)
         many = len(candidates) > SHORTLIST
         if many:
-            candidates = self._shortlist(kind, candidates, matches)
-        shared, peers = self.objective == "throughput", self._peers
+            candidates = self._shortlist.pick(kind, candidates, self.members, matches)
+        shared, peers = self.objective == "throughput", self._balancer.peers
         priced, unmeasured = [], []
         for engine in candidates:
             member = self._member(engine, now)
@@ -258,63 +259,26 @@ class Router:
             else:
                 unmeasured.append(member)
         if unmeasured:
-            member = self._least_loaded(unmeasured, now)
+            member = self._balancer.least_loaded(unmeasured, now)
             if all(member.load.total <= found.running for found in prices):
                 return member, "it is not yet measured, and has the least load"
         if many:
-            best = sorted(priced, key=lambda entry: entry[0].cost)[:2]
-            self._favourites[kind] = [member.engine for _, member in best]
+            self._shortlist.remember(kind, priced)
         return self._explorer.choose(priced, kind, self._tick)
-
-    def _shortlist(
-        self, kind: tuple[str, int], candidates: Sequence[Engine], matches: Matches
-    ) -> list[Engine]:
-        """Last time's cheapest, the idlest, a holder of the prompt, and a few at random."""
-        listed = [engine for engine in self._favourites.get(kind, ()) if engine in candidates]
-        loads = [engine.in_flight + engine.elsewhere for engine in candidates]
-        listed.append(candidates[loads.index(min(loads))])
-        if matches and len(holders := matches[0][1]) <= SHORTLIST:
-            members = self.members
-            listed += [
-                engine
-                for engine in candidates
-                if (member := members.get(engine.name)) and member.load.cache in holders
-            ][:3]
-        listed += self._rng.choices(candidates, k=3)
-        return list(dict.fromkeys(listed))
-
-    def _balance(self, request: Request, candidates: Sequence[Engine], now: float) -> _Choice:
-        members = [self._member(engine, now) for engine in candidates]
-        if self.policy == "round_robin":
-            return min(members, key=lambda member: member.routed_at), "next in turn"
-        if self.policy == "static":
-            weights = self.weights.get(request.workload, {})
-            shares = [weights.get(engine.name, 0.0) for engine in candidates]
-            if any(shares):
-                return self._rng.choices(members, shares)[0], "drawn by the static weights"
-        return self._least_loaded(members, now), "least load"
-
-    def _least_loaded(self, members: list[Member], now: float) -> Member:
-        if peers := self._peers:
-            draw = self._rng.random  # replicas must not break ties alike
-            return min(members, key=lambda member: member.load.anticipated(peers, now) + draw())
-        return min(members, key=lambda member: (member.load.total, member.routed_at))
 
     def _place(
         self, request: Request, member: Member, output: float, matches: Matches, now: float
     ) -> Placement:
         load, cached = member.load, 0.0
         if matches:
-            cached = cached_tokens(matches, load)[0]
+            cached = min(cached_tokens(matches, load)[0], request.prompt_tokens)
             matches[0][1].branches += 1
         placement = Placement(request, load, output, cached, now)
         if before := member.latest:
             placement.gap, before.crowded_at = now - before.started, now
         member.latest = placement
         member.routed_at = member.tried_at[request.workload, request.traits] = self._tick
-        if member.engine.elsewhere or self._peers:
-            peers = self._peers + 0.05 * (member.engine.elsewhere / load.sequences - self._peers)
-            self._peers = peers if peers > 1e-3 else 0.0
+        self._balancer.count_peers(load)
         self._affinity.record(request.prefixes, load)
         self._placements[request.id] = placement
         if len(self._placements) > EXPLAINED:

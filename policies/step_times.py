@@ -128,7 +128,7 @@ class StepTimes:
         """Regain a share of the first uncertainty, pivoting on the recent load."""
         seconds = self.usual
         centre = (self.batch, self.context, self.prefill)
-        errors = (0.35 / (centre[0] + 4), 0.3 / (centre[1] + 30_000), 0.5 / (centre[2] + 15))
+        errors = (0.25 / (centre[0] + 2), 0.3 / (centre[1] + 30_000), 0.5 / (centre[2] + 15))
         self.covariance[0] += share * (0.5 * seconds) ** 2
         for term, (value, error) in enumerate(zip(centre, errors, strict=True), start=1):
             variance = share * (error * seconds) ** 2

@@ -63,7 +63,7 @@ class Traffic:
         demand.count += 1
         gain = 1 / demand.count if demand.count < _LENGTH_HORIZON else 1 / _LENGTH_HORIZON
         demand.prompt_tokens += gain * (seen.prompt_tokens - demand.prompt_tokens)
-        demand.output_tokens += gain * (max(seen.output_tokens, 1.0) - demand.output_tokens)
+        demand.output_tokens += gain * ((seen.output_tokens or 1.0) - demand.output_tokens)
         demand.engines.add(seen.engine, max(_WEIGHT_HORIZON, 12 * len(demand.engines.counts)))
         self.shares.add(seen.workload, _MIX_HORIZON)
 
