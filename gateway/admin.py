@@ -34,6 +34,14 @@ def admin_routes(gateway: Gateway) -> APIRouter:
             return explanation
         raise ApiError(404, "request_not_found", "No recent request has this id.")
 
+    @routes.get("/advice")
+    async def advice(engines: Annotated[int | None, Query(ge=1, le=1024)] = None) -> Any:
+        return await gateway.tuner.fresh_advice(engines)
+
+    @routes.get("/tuning")
+    async def tuning() -> Any:
+        return gateway.tuner.report()
+
     @routes.post("/engines/{name}/drain")
     async def drain(name: str) -> Any:
         return _set_drained(gateway, name, True)

@@ -17,6 +17,7 @@ class Launcher:
     def __init__(self, on_change: Callable[[], None], in_flight: Callable[[str], int]) -> None:
         self.supervisors: dict[str, Supervisor] = {}
         self.declared: dict[str, Launch] = {}  # as in the file, whatever the tuner has changed
+        self.as_tuned: Callable[[Launch], Launch] = lambda launch: launch
         self._on_change = on_change
         self._in_flight = in_flight
         self._held: set[str] = set()
@@ -82,5 +83,6 @@ class Launcher:
 
     def _add(self, launch: Launch) -> Supervisor:
         self.declared[launch.name] = launch
-        supervisor = self.supervisors[launch.name] = Supervisor(launch, self._on_change)
+        supervisor = Supervisor(self.as_tuned(launch), self._on_change)
+        self.supervisors[launch.name] = supervisor
         return supervisor

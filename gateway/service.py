@@ -19,6 +19,7 @@ from gateway.monitoring import Monitoring
 from gateway.seats import Seat
 from gateway.state.sharing import Sharing
 from gateway.tasks import background
+from gateway.tuning.service import Tuning
 from gateway.workers.crew import Crew
 from policies.classifier import Classifier
 from policies.observations import Observation
@@ -48,6 +49,8 @@ class Gateway:
         self.monitoring = Monitoring(self)
         self.discovery = Discovery(self._reseat)
         self.launcher = Launcher(self._reseat, self.fleet.in_flight)
+        self.tuner = Tuning(self)
+        self.launcher.as_tuned = self.tuner.as_tuned
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -57,6 +60,7 @@ class Gateway:
             self._apply(self.config)
             await stack.enter_async_context(self.monitoring.running())
             await stack.enter_async_context(background(self.recorder.run))
+            await stack.enter_async_context(self.tuner.running())
             await self.discovery.look()
             jobs = (self.launcher.run, self.discovery.run, self.dispatcher.run)
             await stack.enter_async_context(background(*jobs))

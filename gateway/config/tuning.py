@@ -1,9 +1,72 @@
 """The policy file's `tuning` section."""
 
-from typing import Annotated, Literal
+from math import inf
+from typing import Annotated, Any, Literal, Self
 
-from gateway.config.fields import Section, Spelled
+from pydantic import Field, PositiveInt, model_validator
+
+from gateway.config.engines import Speculative
+from gateway.config.fields import Many, Mistake, Seconds, Section, Spelled
+from policies.planning.lengths import usual_lengths
+from policies.planning.limits import Ceilings, Limits
+from policies.settings import Setting
+
+MAX_CANDIDATES = 16
+MAX_LENGTH = 32
+
+_DEFAULTS = Limits()
+
+
+class Candidate(Speculative):
+    """A speculative config, with the lengths at which it may run."""
+
+    lengths: Annotated[
+        Many[Annotated[int, Field(ge=1, le=MAX_LENGTH)]], Field(max_length=MAX_LENGTH)
+    ] = ()
+    target: str | None = None  # the model that it drafts for, where the gateway serves several
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_a_method(cls, value: Any) -> Any:
+        return {"method": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _lengths_are_given_once(self) -> Self:
+        if "length" in (self.model_extra or {}):
+            raise Mistake("the key is `lengths`, like `lengths: [3, 7]`", "length")
+        if self.lengths and self.num_speculative_tokens:
+            raise Mistake("give `lengths` or `num_speculative_tokens`, not both", "lengths")
+        if (self.num_speculative_tokens or 0) > MAX_LENGTH:
+            raise Mistake(f"a candidate drafts at most {MAX_LENGTH}", "num_speculative_tokens")
+        return self
+
+    @property
+    def settings(self) -> list[Setting]:
+        config = self.model_dump(exclude={"lengths", "target"})
+        setting = Setting.from_config(config)
+        if not setting.speculates:
+            return [Setting()]
+        lengths = self.lengths or ((setting.length,) if setting.length else usual_lengths(setting))
+        return [Setting.from_config(config | {"num_speculative_tokens": n}) for n in lengths]
 
 
 class TuningConfig(Section):
     mode: Annotated[Literal["off", "advise", "auto"], Spelled] = "advise"
+    candidates: Annotated[Many[Candidate], Field(max_length=MAX_CANDIDATES)] = ()
+    max_time_to_first_token: Seconds | None = None
+    max_time_per_token: Seconds | None = None
+    min_gain: Annotated[float, Field(gt=0, lt=1)] = _DEFAULTS.min_gain
+    cooldown: Seconds = _DEFAULTS.cooldown
+    payback_time: Seconds = _DEFAULTS.payback_time
+    trial_requests: PositiveInt = _DEFAULTS.trial_requests
+    trial_timeout: Seconds = _DEFAULTS.trial_timeout
+
+    @property
+    def ceilings(self) -> Ceilings:
+        return Ceilings(self.max_time_to_first_token or inf, self.max_time_per_token or inf)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            self.min_gain, self.cooldown, self.payback_time, self.trial_requests, self.trial_timeout
+        )

@@ -1,0 +1,1 @@
+"""The gateway's side of advice and tuning. The decisions are made in `policies.planning`."""

@@ -1,0 +1,91 @@
+"""Advice on one of a running gateway's pools."""
+
+from dataclasses import dataclass, replace
+from itertools import count, cycle
+from typing import Any, Self
+
+from engines import catalog
+from gateway.config import Config, EngineConfig
+from gateway.tuning.changes import Change
+from gateway.tuning.pools import Pool, setting_of, undeclared_on
+from gateway.tuning.replies import reply
+from policies.planning import live
+from policies.planning.advice import Advice
+from policies.planning.plans import Place, Situation
+from policies.settings import Setting
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Everything that advice depends on, copied so that another thread can answer."""
+
+    model: str
+    engines: list[Change]  # as they are
+    entries: list[EngineConfig]
+    situation: Situation | None
+    loads: tuple[float, float] | None
+    min_gain: float
+
+    @classmethod
+    def about(cls, pool: Pool, situation: Situation | None, config: Config, now: float) -> Self:
+        entries = {entry.name: entry for entry in config.engines}
+        engines = [
+            Change(link.name, entries.get(link.seat.entry), setting_of(link), setting_of(link))
+            for link in pool.links
+        ]
+        own = {link.seat.entry for link in pool.links}
+        only = not any(entry.model not in (None, pool.model) for entry in config.engines)
+        kin = [e for e in config.engines if e.name in own or e.model == pool.model or only]
+        if situation:
+            failed = pool.tuner.memory.has_failed
+            sound = [each for each in situation.candidates if not failed(each, now)]
+            situation = replace(situation, candidates=tuple(sound))
+        return cls(pool.model, engines, kin, situation, pool.loads.range(), config.tuning.min_gain)
+
+    def resized(self, size: int) -> Self:
+        """The same traffic on so many engines. New ones start as copies of the present ones."""
+        taken = {each.engine for each in self.engines}
+        names = (name for n in count(len(taken) + 1) if (name := f"engine-{n}") not in taken)
+        engines = self.engines[:size]
+        for copied, _ in zip(cycle(self.engines), range(size - len(engines))):
+            entry = copied.entry if copied.entry and copied.entry.discover else None
+            engines.append(Change(next(names), entry, None, copied.after))
+        places = tuple(Place(each.engine, each.after) for each in engines)
+        situation = self.situation and replace(self.situation, places=places)
+        return replace(self, engines=engines, situation=situation)
+
+    def answer(self) -> dict[str, Any]:
+        advice, wanted = self._advise()
+        engines = [replace(e, after=wanted.get(e.engine, e.after)) for e in self.engines]
+        advice = replace(advice, reasons=[*advice.reasons, *self._remarks()])
+        return reply(self.model, advice, engines, self.entries)
+
+    def _advise(self) -> tuple[Advice, dict[str, Setting]]:
+        situation = self.situation
+        if situation is None:
+            return live.no_evidence([], "No request has been answered yet."), {}
+        # An engine that is down and was never measured would hold up advice on all the others.
+        absent = [place for place in situation.unmeasured if not place.serving]
+        if places := tuple(place for place in situation.places if place not in absent):
+            situation = replace(situation, places=places)
+        advice = live.advise(situation, self.min_gain, self.loads)
+        names = [place.name for place in situation.places]
+        return advice, dict(zip(names, advice.pool, strict=True))
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if hidden := [each.engine for each in self.engines if undeclared_on(each.after)]:
+            remarks.append(
+                f"The policy file does not say how {', '.join(hidden[:5])} speculate(s). "
+                "Declare `speculative` there, to have other lengths predicted."
+            )
+        known = [each.after for each in self.engines]
+        known += self.situation.candidates if self.situation else ()
+        if target := catalog.find(self.model):
+            best, speedup = next(iter(target.speedups().items()))
+            if not hidden and all(setting.method != best.method for setting in known):
+                remarks.append(
+                    f"Published figures on {target.hardware} favour {best.label} for this model "
+                    f"({speedup:.1f}× on math and code). It is not among `tuning.candidates`."
+                )
+        return remarks

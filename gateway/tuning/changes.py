@@ -1,0 +1,79 @@
+"""Advice as text to paste: lines of the policy file, vLLM's flag, or kubectl commands."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gateway.config import EngineConfig
+from gateway.tuning.pools import undeclared_on
+from policies.settings import Setting
+
+_FLAG = "--speculative-config"
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    engine: str
+    entry: EngineConfig | None  # None for an engine that the policy file does not have
+    before: Setting | None
+    after: Setting
+
+
+def describe(changes: Sequence[Change], entries: Sequence[EngineConfig] = ()) -> str:
+    """`entries` are the policy file's for this model, even those that have no engine now."""
+    pods = [each for each in changes if each.entry and each.entry.discover]
+    others = [each for each in changes if each not in pods and each.before != each.after]
+    deployments = [entry for entry in entries if entry.discover]
+    return "\n".join([*_policy_lines(others), *_kubectl_lines(pods, deployments)])
+
+
+def _policy_lines(changes: Sequence[Change]) -> list[str]:
+    if not changes:
+        return []
+    lines = ["# In the policy file, set these keys and keep the entries' others.", "engines:"]
+    for change in changes:
+        lines.append(f"  - name: {json.dumps(change.engine)}")
+        if source := undeclared_on(change.after):
+            lines.append(f"    # Restart it with the {_FLAG} of engine {source}.")
+            continue
+        lines.append(f"    speculative: {json.dumps(change.after.to_config())}")
+        if change.entry and change.entry.url:
+            lines.append(f"    # It is attached, so restart it yourself, {_flag(change.after)}")
+    return lines
+
+
+def _kubectl_lines(pods: Sequence[Change], entries: Sequence[EngineConfig]) -> list[str]:
+    """Scale up before scaling down, and reuse a Deployment that would be left empty."""
+    present = Counter(pod.entry.name for pod in pods if pod.entry)
+    wanted = Counter(pod.entry.name for pod in pods if pod.entry and pod.before == pod.after)
+    homes = {entry.setting: entry.name for entry in entries}
+    homeless: Counter[Setting] = Counter()
+    for pod in pods:
+        if pod.before != pod.after and pod.after in homes:
+            wanted[homes[pod.after]] += 1
+        elif pod.before != pod.after:
+            homeless[pod.after] += 1
+    lines = []
+    for setting, count in homeless.items():
+        if emptied := next((name for name in present if not wanted[name]), None):
+            wanted[emptied] = count
+            lines.append(f"# Run deployment/vllm-{emptied} {_flag(setting)}")
+        else:
+            lines.append(f"# Copy a Deployment, for {count} more pod(s), {_flag(setting)}")
+        if not undeclared_on(setting):
+            lines.append(f"# In its policy entry, speculative: {json.dumps(setting.to_config())}")
+    scaled = [name for name in {**present, **wanted} if wanted[name] != present[name]]
+    return lines + [
+        f"kubectl scale deployment/vllm-{name} --replicas={wanted[name]}"
+        for name in sorted(scaled, key=lambda name: present[name] - wanted[name])
+    ]
+
+
+def _flag(setting: Setting) -> str:
+    if source := undeclared_on(setting):
+        return f"with the {_FLAG} of engine {source}"
+    if not setting.speculates:
+        return f"without {_FLAG} and --per-request-spec-decode-metrics"
+    return f"with {_FLAG} {shlex.quote(json.dumps(setting.to_config()))}"

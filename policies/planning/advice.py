@@ -1,0 +1,123 @@
+"""Advice on one model's pool, in figures and in plain words."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from policies.planning.forecasts import Usage
+from policies.planning.lengths import ADAPTIVE, SCHEDULE, family, varies_with_load
+from policies.settings import Setting
+
+_WORTH_TRAINING = 0.03  # of decoding time
+_LARGEST_BATCH = 4096  # ends a schedule; beyond any usual --max-num-seqs
+
+
+@dataclass(frozen=True, slots=True)
+class Weakness:
+    """The workload whose weak acceptance costs most."""
+
+    workload: str
+    tokens_per_step: float
+    best_tokens_per_step: float  # of any workload, under the same setting
+    saving: float  # the share of decoding time that a drafter as good on it would save
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    pool: list[Setting]
+    confident: bool
+    summary: str
+    reasons: list[str]
+    gain: float | None = None  # on the present pool; from a sweep, on no speculation
+    predictions: list[dict[str, Any]] = field(default_factory=list)  # best first
+    weakness: Weakness | None = None
+    flexible: dict[str, Any] | None = None  # a speculative config for load that varies
+
+
+def describe_pool(pool: Sequence[Setting]) -> str:
+    parts = [f"{count} × {setting.label}" for setting, count in Counter(pool).most_common()]
+    return " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 1 else parts)
+
+
+def instruction(pool: Sequence[Setting]) -> str:
+    if len(set(pool)) > 1:
+        return f"Run {describe_pool(pool)}"
+    if not pool[0].speculates:
+        return "Turn speculation off"
+    return f"Make them all the same, {pool[0].label}" if len(pool) > 1 else f"Run {pool[0].label}"
+
+
+def ceiling_reasons(fastest: Setting | None, excess: float) -> list[str]:
+    """`fastest` is a setting that a ceiling ruled out, and `excess` is the advised pool's."""
+    if excess > 1:
+        return [
+            f"No pool stays under the ceilings on latency. This is nearest: {excess:.2f}× over."
+        ]
+    if fastest:
+        return [f"{fastest.label} would make more tokens, but goes over a ceiling on latency."]
+    return []
+
+
+def find_weakness(tokens_per_step: Mapping[str, float], usage: Usage) -> Weakness | None:
+    """Weigh each workload's shortfall by the steps that it takes."""
+    steps = {
+        name: stream.share * stream.output_tokens / tokens_per_step[name]
+        for name, stream in usage.streams.items()
+    }
+    best = max(tokens_per_step[name] for name in steps)
+    savings = {name: count * (1 - tokens_per_step[name] / best) for name, count in steps.items()}
+    name = max(savings, key=savings.__getitem__)
+    saving = savings[name] / sum(steps.values())
+    return Weakness(name, tokens_per_step[name], best, saving) if saving > _WORTH_TRAINING else None
+
+
+def weakness_reasons(weakness: Weakness | None, setting: Setting) -> list[str]:
+    if weakness is None:
+        return []
+    return [
+        f"The workload most worth training a drafter for is {weakness.workload}: {setting.label} "
+        f"makes {weakness.tokens_per_step:.1f} tokens a step on it, against "
+        f"{weakness.best_tokens_per_step:.1f} on its best workload. Closing that gap would save "
+        f"{weakness.saving:.0%} of its decoding steps."
+    ]
+
+
+def for_varying_load(
+    speeds: Mapping[int, Mapping[Setting, float]], chosen: Setting
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """A config that follows the load, given each setting's speed at several batch sizes."""
+    if not chosen.speculates or varies_with_load(chosen):
+        return None, []
+    best: dict[int, Setting] = {}
+    for batch in sorted(speeds):
+        kin = {key: speed for key, speed in speeds[batch].items() if family(key) == family(chosen)}
+        if kin:
+            top = max(kin, key=kin.__getitem__)
+            best[batch] = chosen if kin.get(chosen, 0.0) > kin[top] / 1.02 else top
+    lengths = [setting.length for setting in best.values()]
+    if len(set(lengths)) < 2 or lengths != sorted(lengths, reverse=True):
+        return None, []
+    config = replace(chosen, length=lengths[0]).to_config() or {}
+    found = ", ".join(f"{each.length} at a batch of {batch}" for batch, each in best.items())
+    if chosen.method == "dspark":
+        config[ADAPTIVE] = True
+        remedy = f"DSpark's `{ADAPTIVE}` trims drafts as load rises; it is unproven on MI300X"
+    else:
+        config[SCHEDULE] = _schedule(best)
+        remedy = f"vLLM can follow that without a restart, with `{SCHEDULE}: {config[SCHEDULE]}`"
+    return config, [f"The best length of {chosen.method} varies with load: {found}. {remedy}."]
+
+
+def _schedule(best: Mapping[int, Setting]) -> list[list[int]]:
+    """Ranges of batch size, which meet at the geometric mean of the sizes that were judged."""
+    ranges: list[list[int]] = []
+    before = 0
+    for batch, setting in best.items():
+        if not ranges:
+            ranges.append([1, _LARGEST_BATCH, setting.length])
+        elif setting.length != ranges[-1][2]:
+            ranges[-1][1] = end = int((before * batch) ** 0.5)
+            ranges.append([end + 1, max(_LARGEST_BATCH, batch), setting.length])
+        before = batch
+    return ranges

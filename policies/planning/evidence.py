@@ -1,0 +1,122 @@
+"""What the router has measured, as plain values that outlast the engines that they came from."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from math import inf
+from statistics import fmean
+
+from policies.figures import Count, Positive, Size
+from policies.members import Member
+from policies.planning.forecasts import Stream, Usage
+from policies.router import Router
+from policies.settings import Setting
+
+LEAST_REQUESTS = 5  # before a setting counts as measured
+_RARE = 0.005  # a workload with a smaller share of requests is left out of plans
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """One workload under one setting."""
+
+    requests: Count
+    tokens_per_step: Positive
+    per_position: tuple[Size, ...] = ()  # empty where the engine does not report it
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """One setting, at the load where it last ran. Times are in seconds."""
+
+    setting: Setting
+    requests: Count
+    workloads: dict[str, Accepted]
+    step: Positive  # the mean step, with the next three
+    batch: Positive
+    context: Size  # tokens that a sequence held
+    prefilled: Size  # tokens a step
+    slope: Size  # for each sequence, with its context
+    slope_doubt: Size
+    context_slope: Size  # for each token held
+    prefill: Size  # for each token
+    batch_limit: Positive | None = None
+    kv_tokens: Positive | None = None
+
+
+def gather(router: Router, settings: Mapping[str, Setting]) -> dict[Setting, Evidence]:
+    """The evidence on the settings of these engines, which are given by name."""
+    members: dict[Setting, list[Member]] = {}
+    for name, setting in settings.items():
+        if name in router.members:
+            members.setdefault(setting, []).append(router.members[name])
+    found = (_evidence(setting, alike) for setting, alike in members.items())
+    return {evidence.setting: evidence for evidence in found if evidence}
+
+
+def usage(router: Router, models: Collection[str], load: float) -> Usage | None:
+    """What is asked of a model, by any of its names. None before its first answer."""
+    known = [router.traffic[model] for model in models if model in router.traffic]
+    if not known:
+        return None
+    traffic = max(known, key=lambda each: sum(one.count for one in each.workloads.values()))
+    streams = {
+        name: Stream(share, demand.prompt_tokens, demand.output_tokens)
+        for name, share in traffic.mix.items()
+        if share >= _RARE and (demand := traffic.workloads.get(name))
+    }
+    if not streams:
+        return None
+    context = fmean(
+        [stream.prompt_tokens + stream.output_tokens / 2 for stream in streams.values()],
+        [stream.share * stream.output_tokens for stream in streams.values()],
+    )
+    return Usage(load, streams, context)
+
+
+def answered(router: Router, name: str) -> int:
+    """The requests that an engine has answered since it took on its setting."""
+    member = router.members.get(name)
+    return member.requests.total() if member else 0
+
+
+def sequences(router: Router, name: str) -> int:
+    """Running or waiting on an engine at this moment, whoever sent them."""
+    member = router.members.get(name)
+    return member.load.total if member else 0
+
+
+def _evidence(setting: Setting, members: list[Member]) -> Evidence | None:
+    member = max(members, key=lambda each: each.requests.total())
+    band = member.estimates.at(max(member.load.total, 1))
+    if band is None or (times := band.step_times) is None or times.count < LEAST_REQUESTS:
+        return None
+    workloads = {
+        name: Accepted(
+            estimate.requests,
+            max(estimate.tokens_per_step, 1.0),
+            tuple(estimate.positions.per_position),
+        )
+        for name, estimate in band.acceptance.workloads.items()
+        if estimate.requests
+    }
+    if setting.speculates and not workloads:
+        return None
+    curve, context = times.curve, times.context / times.batch
+    # An engine that is ailing says nothing about its setting.
+    paces = [each.pace.factor for each in members if not each.warnings] or [1.0]
+    limit, kv_tokens = member.load.limit, member.load.kv_tokens
+    return Evidence(
+        setting,
+        times.count,
+        workloads,
+        times.usual * fmean(paces),
+        times.batch,
+        context,
+        times.prefill,
+        curve.slope + curve.context_slope * context,
+        curve.slope_doubt,
+        curve.context_slope,
+        curve.prefill_time_per_token,
+        limit if 0 < limit < inf else None,
+        kv_tokens if 0 < kv_tokens < inf else None,
+    )

@@ -1,0 +1,146 @@
+"""Advice from a running pool's estimates, traffic mix and load."""
+
+from collections import Counter
+from dataclasses import replace
+from math import inf
+
+from policies.planning.advice import (
+    Advice,
+    ceiling_reasons,
+    describe_pool,
+    find_weakness,
+    for_varying_load,
+    instruction,
+    weakness_reasons,
+)
+from policies.planning.forecasts import Forecast
+from policies.planning.lengths import family
+from policies.planning.plans import Plan, Situation, gain
+from policies.settings import Setting
+
+ENOUGH_REQUESTS = 200  # of the whole pool; the mix is then known to about 3 points
+_SURE = 0.06  # a setting with more doubt than this is a guess
+
+
+def no_evidence(pool: list[Setting], why: str) -> Advice:
+    return Advice(pool, False, "Not enough evidence yet: keep the pool as it is.", [why])
+
+
+def advise(situation: Situation, min_gain: float, loads: tuple[float, float] | None) -> Advice:
+    """`loads` are the pool's low and high load, where they are known."""
+    if situation.unmeasured:
+        names = ", ".join(place.name for place in situation.unmeasured[:5])
+        return no_evidence(situation.pool, f"Too few requests have been answered by {names}.")
+    plan = Plan(situation)
+    changes = gain(plan.present, plan.best) >= 1 + min_gain
+    pool, forecast = (plan.pool, plan.best) if changes else (situation.pool, plan.present)
+    ratio = forecast.tokens_per_second / plan.present.tokens_per_second
+    uniform = _uniform_pools(plan)
+    doubts = _doubts(plan, pool, changes)
+    reasons = [*_findings(plan, pool, forecast, uniform), *doubts]
+
+    drafters = [each for each in [*pool, *uniform] if each.speculates]
+    weakness = flexible = None
+    if drafters:
+        drafter = Counter(each for each in pool if each.speculates).most_common(1)
+        chosen = drafter[0][0] if drafter else drafters[0]
+        if loads and loads[1] >= 2 * loads[0] and drafter:
+            flexible, said = for_varying_load(_speeds_at(situation, loads), chosen)
+            reasons += said
+        weakness = find_weakness(plan.performances[chosen].tokens_per_step, situation.usage)
+        reasons += weakness_reasons(weakness, chosen)
+
+    measured = {seen.setting for seen in situation.evidence}
+    predictions = [
+        {
+            "setting": setting.label,
+            "speculative": setting.to_config(),
+            "gain": round(each.tokens_per_second / plan.present.tokens_per_second, 4),
+            "measured": setting in measured,
+        }
+        for setting, each in uniform.items()
+    ]
+    summary = _summary(plan, pool, ratio, changes, bool(doubts))
+    return Advice(pool, not doubts, summary, reasons, ratio, predictions, weakness, flexible)
+
+
+def _summary(plan: Plan, pool: list[Setting], ratio: float, changes: bool, unsure: bool) -> str:
+    if not changes:
+        if unsure:
+            return "Not enough evidence that another pool is better: keep the pool as it is."
+        return f"Keep the pool as it is, {describe_pool(pool)}: no change would gain enough."
+    if plan.present.excess > 1:
+        return f"{instruction(pool)}, to lower latency towards its ceiling."
+    hedge = "perhaps" if unsure else "about"
+    return f"{instruction(pool)}, for {hedge} {ratio - 1:.0%} more throughput."
+
+
+def _uniform_pools(plan: Plan) -> dict[Setting, Forecast]:
+    """Each setting on every engine, the fastest first."""
+    forecaster, engines = plan.forecaster, len(plan.situation.places)
+    pools = [forecaster.counts([setting]) * engines for setting in forecaster.settings]
+    found = zip(forecaster.settings, forecaster.each(pools), strict=True)
+    return dict(sorted(found, key=lambda entry: -entry[1].tokens_per_second))
+
+
+def _speeds_at(situation: Situation, loads: tuple[float, float]) -> dict[int, dict[Setting, float]]:
+    speeds = {}
+    for load in (loads[0], (loads[0] * loads[1]) ** 0.5, loads[1]):
+        pools = _uniform_pools(Plan(replace(situation, usage=replace(situation.usage, load=load))))
+        batch = max(round(load / len(situation.places)), 1)
+        speeds[batch] = {setting: each.tokens_per_second for setting, each in pools.items()}
+    return speeds
+
+
+def _findings(
+    plan: Plan, pool: list[Setting], forecast: Forecast, uniform: dict[Setting, Forecast]
+) -> list[str]:
+    situation, usage = plan.situation, plan.situation.usage
+    mix = ", ".join(f"{stream.share:.0%} {name}" for name, stream in usage.streams.items())
+    found = [f"This is for about {usage.load:.0f} requests at a time: {mix}."]
+    measured = {seen.setting for seen in situation.evidence}
+    for setting in dict.fromkeys(pool) if len(set(pool)) <= 4 else ():
+        if setting.speculates:
+            tokens = plan.performances[setting].tokens_per_step
+            figures = ", ".join(f"{value:.1f} on {name}" for name, value in tokens.items())
+            verb = "makes" if setting in measured else "has not run, but other lengths predict"
+            found.append(f"{setting.label} {verb} these tokens a step: {figures}.")
+    ranks = [
+        f"{setting.label} {each.tokens_per_second / plan.present.tokens_per_second:.2f}×"
+        for index, (setting, each) in enumerate(uniform.items())
+        if index < 3 or not setting.speculates
+    ]
+    found.append(f"With one setting on every engine, throughput would be: {', '.join(ranks)}.")
+    fastest, best = next(iter(uniform.items()))
+    ruled_out = best.excess > 1 and best.tokens_per_second > forecast.tokens_per_second
+    found += ceiling_reasons(fastest if ruled_out else None, forecast.excess)
+    for setting, each in plan.performances.items():
+        cramped = each.slots < usage.load / len(pool) and setting not in pool
+        if cramped and each.slots < min(plan.performances[one].slots for one in pool) < inf:
+            found.append(f"{setting.label} leaves KV memory for only {each.slots:.0f} sequences.")
+            break
+    if not situation.mixed:
+        found.append("Only uniform pools were considered: routing is not adaptive, or has rules.")
+    return found
+
+
+def _doubts(plan: Plan, pool: list[Setting], changes: bool) -> list[str]:
+    situation, doubts = plan.situation, []
+    requests = sum({seen.setting: seen.requests for seen in situation.evidence}.values())
+    if requests < ENOUGH_REQUESTS:
+        doubts.append(f"Only {requests} requests have been measured, of {ENOUGH_REQUESTS} needed.")
+    if vague := [
+        each.label for each in dict.fromkeys(pool) if plan.performances[each].doubt > _SURE
+    ]:
+        doubts.append(
+            f"The speed of {', '.join(vague[:5])} is uncertain: try it on one engine first."
+        )
+    unknown = [family(setting).label for setting in plan.unknown]
+    if not unknown and not changes and len(plan.performances) == 1:
+        doubts.append("Only one setting has run. List others under `tuning.candidates`.")
+    elif unknown:
+        doubts.append(
+            f"These have never run here, and may be better: {', '.join(unknown)}. "
+            "Measure them with `draftgate sweep`, or run each on one engine."
+        )
+    return doubts

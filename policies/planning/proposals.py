@@ -1,0 +1,107 @@
+"""Which restart is worth making next, and whether the pool can afford it now."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from policies.planning.forecasts import Forecaster, Usage
+from policies.planning.plans import Place, Plan, gain
+from policies.settings import Setting
+
+_UNKNOWN_GAIN = 1.15  # hoped of a drafter that has never run; design figure for a better pool
+_LEAST_CARRIED = 0.8  # of present throughput, by the other engines with their batches full
+_SURGE = 4.0  # how far batches may be assumed to grow, where no limit has been seen
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    place: Place
+    setting: Setting
+    gain: float  # of the whole pool, once the change has spread; hoped for, if this explores
+    restarts: int  # that the gain will take
+    reason: str
+
+
+def propose(
+    plan: Plan, tried: Collection[Setting], least: float, first: str | None
+) -> Proposal | None:
+    """Explore before spreading a winner, so that no engine need change twice.
+
+    `least` is the smallest gain worth having, and `first` an engine that must restart anyway.
+    """
+    places = [place for place in plan.situation.places if place.changeable]
+    if not places:
+        return None
+    for setting in plan.unknown:
+        reason = f"{setting.label} is a candidate that has never run here"
+        return Proposal(_scout(plan, places, setting, first), setting, _UNKNOWN_GAIN, 2, reason)
+    hope = plan.hope(tried)
+    if hope and hope[1] >= 2 * least - 1:
+        setting, hoped = hope
+        reason = f"{setting.label} is untried at this load, and may give {hoped - 1:.0%} more"
+        return Proposal(_scout(plan, places, setting, first), setting, hoped, 2, reason)
+    expected = gain(plan.present, plan.best)
+    return _spread(plan, places, expected, first) if expected >= least else None
+
+
+def repays(plan: Plan, proposal: Proposal, restart_time: float, payback_time: float) -> bool:
+    """Whether the gain makes up, within `payback_time`, for what the restarts take away."""
+    if plan.present.excess > 1:
+        return True
+    without = plan.with_change(proposal.place.name, None)
+    # An engine that adds little to throughput is still a share of the pool's reserve.
+    lost = 1 - without.tokens_per_second / plan.present.tokens_per_second
+    lost = max(lost, 0.25 / len(plan.situation.places))
+    return (proposal.gain - 1) * payback_time >= lost * restart_time * proposal.restarts
+
+
+def overload(plan: Plan, place: Place, load: float) -> str | None:
+    """Why the other engines could not carry `load` sequences, if they could not."""
+    situation = plan.situation
+    rest = [each.setting for each in situation.places if each is not place and each.serving]
+    slots = sum(plan.performances[setting].slots for setting in rest)
+    if load > slots:
+        return f"they have room for {slots:.0f} sequences, and {load:.0f} are in flight"
+
+    def at(sequences: float) -> Forecaster:
+        usage = Usage(sequences, situation.usage.streams, situation.usage.context)
+        return Forecaster(plan.performances, usage, situation.ceilings)
+
+    whole = at(load).one(situation.pool)
+    if at(load).one(rest).excess > max(whole.excess, 1.0) == 1.0:
+        return "they would go over a ceiling on latency"
+    carried = at(min(slots, load * _SURGE)).one(rest).tokens_per_second / whole.tokens_per_second
+    if carried < _LEAST_CARRIED:
+        return f"they could make only {carried:.0%} of the tokens that are made now"
+    return None
+
+
+def _scout(plan: Plan, places: list[Place], setting: Setting, first: str | None) -> Place:
+    """The engine to try a setting on: one that is due to change, and the least missed of those."""
+    places = [place for place in places if place.setting != setting] or places
+    for place in places:
+        if place.name == first:
+            return place
+    surplus = Counter(plan.situation.pool) - Counter(plan.pool)
+    kinds = {place.setting: place for place in places if surplus[place.setting]}
+    kinds = kinds or {place.setting: place for place in places}
+    if len(plan.situation.places) == 1:
+        return places[0]
+    return max(kinds.values(), key=lambda each: plan.with_change(each.name, None).tokens_per_second)
+
+
+def _spread(plan: Plan, places: list[Place], expected: float, first: str | None) -> Proposal:
+    """The step towards the planned pool that gains most."""
+    present, planned = Counter(plan.situation.pool), Counter(plan.pool)
+    surplus, wanted = present - planned, planned - present
+    due = [place for place in places if surplus[place.setting]]
+    due = [place for place in due if place.name == first] or due
+    place, setting = max(
+        ((one, new) for one in {each.setting: each for each in due}.values() for new in wanted),
+        key=lambda step: gain(plan.present, plan.with_change(step[0].name, step[1])),
+    )
+    if plan.present.excess > 1:
+        reason = f"the pool is over a ceiling on latency, and {setting.label} lowers it"
+    else:
+        reason = f"a pool with more {setting.label} is predicted to give {expected - 1:.1%} more"
+    return Proposal(place, setting, expected, wanted.total(), reason)

@@ -1,0 +1,281 @@
+"""The tuner's decisions for one pool, with no I/O and no clock.
+
+    resting ── look ──> restarting ── started ──> comparing ── look ──> keep ──> resting
+                            │ failed                  │ it lost, or failed
+                            └──────> rolling back <───┘
+                                          └── started ──> resting
+
+Whoever drives it calls `look` regularly, carries out each decision that `restarts` an engine, and
+then calls `started` or `failed`. Two rules keep it still. A settled pool is disturbed only by a
+gain of `min_gain` that lasts, though a change under way is finished for a third of that. And a
+setting is hoped for only until it has had a trial at about the present load.
+
+A trial that loses when another is due goes straight on to that one, which saves a restart.
+"""
+
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from policies.planning.forecasts import Forecaster
+from policies.planning.lengths import family
+from policies.planning.limits import Limits
+from policies.planning.memory import Memory, Tried
+from policies.planning.plans import Place, Plan, Situation, gain
+from policies.planning.proposals import Proposal, overload, propose, repays
+from policies.settings import Setting
+
+_FIRST_RESTART_TIME = 180.0  # seconds, until one has been timed
+_LIKE_LOAD = 2.5  # loads within this factor are alike
+_TIE = 0.998  # a trial that is this close is not worth a restart to undo
+_STARVED = 1.5  # times a fair share of the pool's requests, after which a trial ends regardless
+_GRUDGE = 12  # cool-downs for which a setting that lost is not tried again at like load
+
+
+class Action(StrEnum):
+    TRY = "try"
+    KEEP = "keep"
+    REJECT = "reject"  # it lost, and the engine goes on to another trial
+    ROLL_BACK = "roll_back"
+    ABANDON = "abandon"  # by the driver: something else ended the trial, with no verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    engine: str
+    action: Action
+    before: Setting
+    after: Setting
+    reason: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def restarts(self) -> bool:
+        return self.action in (Action.TRY, Action.ROLL_BACK)
+
+
+@dataclass(slots=True)
+class Trial:
+    engine: str
+    origin: Setting  # to roll back to
+    setting: Setting
+    since: float  # the start of the restart, and then of the comparison
+    comparing: bool = False
+    rolling_back: bool = False
+    answered: int | None = None  # by the whole pool, when the comparison began
+
+
+class Tuner:
+    def __init__(self, memory: Memory, limits: Limits) -> None:
+        self.memory, self.limits = memory, limits
+        self.trial: Trial | None = None
+        self.waiting: str | None = None  # why a restart that is wanted is not being made
+        self._restart_time = _FIRST_RESTART_TIME
+        self._answered = 0  # by the pool, at the last plan
+        self._planned_at: float | None = None
+        self._tempted = False  # the last plan found a gain in a settled pool
+
+    def is_due(self, now: float) -> bool:
+        """Whether `look` has anything to do. It is cheap, and gathering a situation is not."""
+        if self.trial:
+            return self.trial.comparing
+        times = (self.memory.rested_from, self._planned_at)
+        return all(time is None or not 0 <= now - time < self.limits.cooldown for time in times)
+
+    def look(self, situation: Situation, load: float, now: float) -> list[Decision]:
+        """`load` is the sequences in flight at this moment, and the situation's is the usual."""
+        if not self.is_due(now):
+            return []
+        if self.trial:
+            return self._compare(self.trial, situation, load, now)
+        self.waiting = self._unready(situation)
+        if self.waiting:
+            return []
+        self._planned_at, self._answered = now, situation.answered
+        plan = self._plan(situation, now)
+        proposal = self._propose(plan, now)
+        lasts, self._tempted = self._tempted or not self.memory.settled, proposal is not None
+        if proposal is None:
+            self.memory.settled = True
+        elif not lasts and proposal.setting not in plan.unknown:
+            self.waiting = "waiting to see whether a gain lasts"
+        elif why := overload(plan, proposal.place, load):
+            self.waiting = f"the other engines can't stand in for {proposal.place.name}: {why}"
+        else:
+            return [self._begin(plan, proposal, proposal.place.setting, now)]
+        return []
+
+    def started(self, now: float) -> None:
+        """The engine is back in service, and has passed its checks."""
+        assert self.trial is not None
+        self._restart_time = now - self.trial.since
+        if self.trial.rolling_back:
+            self._end(now)
+        else:
+            self.trial.comparing, self.trial.since = True, now
+
+    def failed(self, reason: str, now: float, whole_family: bool = False) -> list[Decision]:
+        """The candidate won't start, or answers wrongly. It is remembered and rolled back."""
+        assert self.trial is not None
+        if self.trial.rolling_back:  # nothing better is known than the setting that it had
+            self._end(now)
+            return []
+        self.memory.note_failure(self.trial.setting, now, whole_family)
+        return self.call_off(reason, now)
+
+    def call_off(self, reason: str, now: float) -> list[Decision]:
+        """Roll back without holding it against the candidate."""
+        assert self.trial is not None
+        return [self._roll_back(self.trial, reason, {}, now)]
+
+    def drop(self, now: float) -> None:
+        """Forget the trial, because something else has changed its engine."""
+        self._end(now)
+
+    def _unready(self, situation: Situation) -> str | None:
+        if len(situation.places) < 2:
+            return "a pool's only engine is never restarted"
+        for place in situation.places:
+            if not place.serving:
+                return f"waiting for {place.name} to be in service"
+        if situation.unmeasured:
+            return f"waiting for {situation.unmeasured[0].name} to answer more requests"
+        self._answered = min(self._answered, situation.answered)  # a restart resets a count
+        if situation.answered - self._answered < self.limits.trial_requests / 2:
+            return "waiting for more traffic"
+        return None
+
+    def _plan(self, situation: Situation, now: float) -> Plan:
+        measured = {family(seen.setting) for seen in situation.evidence}
+        lost = {
+            trial.setting
+            for trial in self._trials_at(situation.usage.load)
+            if not trial.kept and trial.setting not in situation.pool
+            if now - trial.time < _GRUDGE * self.limits.cooldown
+        }
+        # A drafter that was given no traffic would otherwise be tried for ever, as an unknown.
+        ignored = {family(trial.setting) for trial in self._trials_at(situation.usage.load)}
+        allowed = [
+            setting
+            for setting in situation.candidates
+            if setting not in lost and not self.memory.has_failed(setting, now)
+            if family(setting) in measured or family(setting) not in ignored
+        ]
+        return Plan(replace(situation, candidates=tuple(allowed)))
+
+    def _trials_at(self, load: float) -> list[Tried]:
+        return [
+            trial
+            for trial in self.memory.trials
+            if 1 / _LIKE_LOAD < (trial.load + 4) / (load + 4) < _LIKE_LOAD
+        ]
+
+    def _propose(self, plan: Plan, now: float, first: str | None = None) -> Proposal | None:
+        situation, limits = plan.situation, self.limits
+        tried = {*situation.pool, *(each.setting for each in self._trials_at(situation.usage.load))}
+        least = 1 + (limits.min_gain if self.memory.settled else limits.min_gain / 3)
+        proposal = propose(plan, tried, least, first)
+        if proposal and repays(plan, proposal, self._restart_time, limits.payback_time):
+            return proposal
+        return None
+
+    def _begin(self, plan: Plan, proposal: Proposal, origin: Setting, now: float) -> Decision:
+        place = proposal.place
+        self.trial = Trial(place.name, origin, proposal.setting, now)
+        self.memory.settled = self._tempted = False
+        evidence = {
+            "load": round(plan.situation.usage.load, 1),
+            "mix": {name: round(s.share, 3) for name, s in plan.situation.usage.streams.items()},
+            "tokens_per_second": round(plan.present.tokens_per_second, 1),
+            "expected_gain": round(proposal.gain, 4),
+            "planned_pool": [setting.label for setting in plan.pool],
+        }
+        reason = proposal.reason
+        return Decision(place.name, Action.TRY, place.setting, proposal.setting, reason, evidence)
+
+    def _compare(
+        self, trial: Trial, now_seen: Situation, load: float, now: float
+    ) -> list[Decision]:
+        place = next(each for each in now_seen.places if each.name == trial.engine)
+        if not self._has_run_enough(trial, place, now_seen, now):
+            return []
+        if not any(each.serving for each in now_seen.places if each is not place):
+            self.waiting = f"{place.name} is the last engine in service"
+            return []
+        self.waiting = None
+        if now_seen.unmeasured:
+            self.memory.note_trial(Tried(trial.setting, now, now_seen.usage.load, kept=False))
+            reason = f"{trial.setting.label} answered too few requests to be judged"
+            return [self._roll_back(trial, reason, {"requests": place.answered}, now)]
+        plan = Plan(replace(now_seen, candidates=(*now_seen.candidates, trial.origin)))
+        ratio = gain(plan.with_change(place.name, trial.origin), plan.present)
+        spare = now_seen.pool.count(trial.setting) > plan.pool.count(trial.setting)
+        kept = ratio >= _TIE or not spare
+        self.memory.note_trial(Tried(trial.setting, now, now_seen.usage.load, kept))
+        evidence = _comparison(plan, trial, place, ratio)
+        reason = (
+            f"at like load the pool does {abs(ratio - 1):.1%} {'better' if ratio >= 1 else 'worse'}"
+            f" with {trial.setting.label} here than with {trial.origin.label}"
+        )
+        if kept:
+            self._end(now)
+            reason += "" if ratio >= _TIE else ", but the planned pool needs it"
+            return [
+                Decision(place.name, Action.KEEP, trial.origin, trial.setting, reason, evidence)
+            ]
+        if why := overload(plan, place, load):
+            self.waiting = f"{place.name} can't be rolled back yet, for the other engines: {why}"
+            return []
+        return self._undo(trial, now_seen, reason, evidence, now)
+
+    def _has_run_enough(self, trial: Trial, place: Place, situation: Situation, now: float) -> bool:
+        """The router starves an engine that it finds slow, which is a verdict in itself."""
+        total = situation.answered
+        trial.answered = total if trial.answered is None else min(trial.answered, total)
+        wanted = self.limits.trial_requests
+        starved = total - trial.answered >= _STARVED * wanted * len(situation.places)
+        return place.answered >= wanted or starved or now - trial.since >= self.limits.trial_timeout
+
+    def _undo(
+        self, trial: Trial, situation: Situation, reason: str, evidence: dict[str, Any], now: float
+    ) -> list[Decision]:
+        places = [
+            replace(place, setting=trial.origin) if place.name == trial.engine else place
+            for place in situation.places
+        ]
+        plan = self._plan(replace(situation, places=tuple(places)), now)
+        proposal = self._propose(plan, now, first=trial.engine)
+        if not proposal or proposal.place.name != trial.engine or proposal.setting == trial.setting:
+            return [self._roll_back(trial, reason, evidence, now)]
+        lost = Decision(trial.engine, Action.REJECT, trial.origin, trial.setting, reason, evidence)
+        return [lost, replace(self._begin(plan, proposal, trial.origin, now), before=trial.setting)]
+
+    def _roll_back(
+        self, trial: Trial, reason: str, evidence: dict[str, Any], now: float
+    ) -> Decision:
+        trial.comparing, trial.rolling_back, trial.since = False, True, now
+        return Decision(
+            trial.engine, Action.ROLL_BACK, trial.setting, trial.origin, reason, evidence
+        )
+
+    def _end(self, now: float) -> None:
+        self.trial, self.waiting, self.memory.rested_from = None, None, now
+
+
+def _comparison(plan: Plan, trial: Trial, place: Place, ratio: float) -> dict[str, Any]:
+    """The candidate beside its peers, each as if it had an even share of the same traffic."""
+    usage, engines = plan.situation.usage, len(plan.situation.places)
+    alone = Forecaster(
+        plan.performances, replace(usage, load=usage.load / engines), plan.situation.ceilings
+    )
+    peers = dict.fromkeys([trial.setting, trial.origin, *plan.situation.pool])
+    tokens = plan.performances[trial.setting].tokens_per_step
+    return {
+        "requests": place.answered,
+        "load": round(usage.load, 1),
+        "gain": round(ratio, 4),
+        "tokens_per_step": {name: round(value, 2) for name, value in tokens.items()},
+        "tokens_per_second_at_like_load": {
+            setting.label: round(alone.one([setting]).tokens_per_second, 1) for setting in peers
+        },
+    }
