@@ -7,9 +7,6 @@ from engines import catalog
 from engines.training.models import read_json
 from engines.training.steps import Training
 
-_TRAINED_LENGTH = 3  # the trainer unrolls EAGLE-3 and MTP this far by default
-_BLOCK_LENGTH = 7  # fits the smaller of the trainer's default blocks, which is 8
-
 
 def method_of(training: Training, checkpoint: Path) -> catalog.Method:
     """The target's recipe for the method, with the new drafter and the lengths that it allows."""
@@ -24,8 +21,3 @@ def method_of(training: Training, checkpoint: Path) -> catalog.Method:
     most = config["block_size"] - (not config.get("sample_from_anchor"))
     fitting = tuple(length for length in lengths if length <= most) or (most,)
     return replace(method, lengths=fitting, max_length=most)
-
-
-def first_length(method: catalog.Method) -> int:
-    wanted = _BLOCK_LENGTH if method.name in catalog.BLOCK_METHODS else _TRAINED_LENGTH
-    return min(wanted, method.max_length or wanted)

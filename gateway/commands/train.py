@@ -1,17 +1,17 @@
 import asyncio
-import json
 import shlex
 import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+import yaml
 from pydantic import ByteSize
 
 from engines.training import TrainingError, disk, runner
-from engines.training.candidates import first_length, method_of
+from engines.training.candidates import method_of
 from engines.training.dataset import EVAL_PROMPTS, read_dataset
 from engines.training.ledger import Ledger
 from engines.training.models import METHODS
@@ -20,6 +20,8 @@ from gateway.config import load_config
 from gateway.config.engines import canonical_method
 from gateway.errors import UsageError
 from gateway.training import Options, Prepared, prepare, require_samples
+
+_YAML: dict[str, Any] = {"sort_keys": False, "default_flow_style": None, "width": 1000}
 
 
 class HiddenStates(StrEnum):
@@ -154,8 +156,10 @@ def _show_commands(training: Training) -> None:
 
 def _show_candidate(training: Training, config: Path | None) -> None:
     method = method_of(training, runner.result(training))
-    setting = json.dumps(method.setting(first_length(method)).to_config(), ensure_ascii=False)
-    print(setting, EVAL_PROMPTS)
+    candidate = method.setting(0).to_config() or {}
+    candidate |= {"lengths": list(method.lengths), "target": training.engine.served_models[0]}
+    print(f"\n# Add the drafter to {config or 'the policy file'}, for the tuner to try:")
+    print(yaml.safe_dump({"tuning": {"candidates": [candidate]}}, **_YAML), end="")
 
 
 def _size(size: int) -> str:
