@@ -20,7 +20,6 @@ from prometheus_client.utils import floatToGoString
 from gateway import metrics_counts as counts
 from gateway.calls import Result
 from gateway.dashboard.overview import overview
-from gateway.errors import ApiError
 from gateway.metrics_counts import GATEWAY, POSITIONS, Histogram, Rows
 from gateway.metrics_gauges import gauges
 from gateway.service import Gateway
@@ -52,14 +51,11 @@ def metrics_routes(gateway: Gateway) -> APIRouter:
     async def metrics() -> Response:
         monitoring = gateway.monitoring
         async with one_at_a_time:
-            try:
-                totals = await monitoring.counts.read()
-            except OSError:
-                message = "The workers' counts can't be read; see the gateway's log."
-                raise ApiError(503, "metrics_unavailable", message) from None
-            state = overview(gateway, monitoring.gpu_memory()) | {"queued": totals.queued}
+            await gateway.crew.catch_up()
+            counted = await monitoring.counts.read()
+            state = overview(gateway, monitoring.gpu_memory())
             named = {"", *monitoring.tally.engines}
-            rows = {key: row for key, row in totals.rows.items() if key[0] in named}
+            rows = {key: row for key, row in counted.items() if key[0] in named}
             # A large pool has thousands of series, too many to format on the event loop.
             page = await asyncio.to_thread(generate_latest, _Scrape(state, rows))
         return Response(page, media_type=_CONTENT_TYPE)

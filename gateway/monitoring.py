@@ -36,9 +36,7 @@ class Monitoring:
         self.history = History()
         self.tracer: Tracer | None = None
         folder = os.environ.get(FOLDER_VARIABLE) if gateway.config.server.workers > 1 else None
-        self.counts = Counts(
-            self.tally, lambda: gateway.dispatcher.queued, Path(folder) if folder else None
-        )
+        self.counts = Counts(self.tally, Path(folder) if folder else None, gateway.leads)
         self._log = RequestLog()
         self._memory = MemoryWatch()
         self._dropped_at: float | None = None
@@ -52,8 +50,7 @@ class Monitoring:
             async with background(*jobs):
                 yield
         finally:
-            with contextlib.suppress(OSError):
-                await self.counts.flush()
+            await self.flush()
             await asyncio.to_thread(self._log.close)
             if self.tracer:
                 await asyncio.to_thread(self.tracer.close)
@@ -68,6 +65,15 @@ class Monitoring:
             from gateway import tracing
 
             self.tracer = tracing.Tracer(config.tracing)
+
+    async def flush(self) -> None:
+        """In a worker, hand its counts to the lead."""
+        try:
+            await self.counts.flush()
+            self._gateway.warn("metrics", None)
+        except OSError as error:
+            message = f"A worker's requests are missing from the metrics: {error.strerror}."
+            self._gateway.warn("metrics", message)
 
     def gpu_memory(self) -> dict[int, GpuMemory]:
         return self._memory.latest(link.seat for link in self._gateway.fleet.links.values())
@@ -90,11 +96,7 @@ class Monitoring:
         while True:
             self._follow_pool()
             self._watch_log()
-            try:
-                await self.counts.flush()
-                self._gateway.warn("metrics", None)
-            except OSError as error:
-                self._gateway.warn("metrics", f"The workers can't share their counts: {error}.")
+            await self.flush()
             await _until_next(FLUSH_INTERVAL)
 
     def _watch_log(self) -> None:
@@ -107,9 +109,8 @@ class Monitoring:
 
     async def _record(self) -> None:
         while True:
-            with contextlib.suppress(OSError):  # `_keep_up` reports it
-                rows = (await self.counts.read()).rows
-                self.history.record(rows, self._weights(), time.monotonic(), time.time())
+            rows = await self.counts.read()
+            self.history.record(rows, self._weights(), time.monotonic(), time.time())
             # Just after the workers' flushes, so that each reading covers as much as the last.
             await _until_next(INTERVAL, FLUSH_INTERVAL / 2)
 

@@ -23,10 +23,9 @@ from policies.step_times import StepTimes
 
 Basis = Literal["measured", "estimated", "unknown"]
 
-_TIMED = 8  # requests that step times must rest on
-_COUNTED = 3  # and a workload's tokens a step
+_COUNTED = 3  # requests that a step time, or a workload's tokens a step, must rest on
 _LIKE_LOAD = 1.5  # the most that two batches may differ by, as a factor, after adding 2 to each
-_MOST_DOUBT = 0.2  # of a plain step time carried to another load, as a share of it
+_MOST_DOUBT = 0.2  # the standard error of a step time that is used, as a share of it
 _COVERED = 0.8  # the share of tokens that a figure for several engines must rest on
 
 
@@ -100,7 +99,8 @@ def _kind(link: Link) -> tuple[str | None, int]:
 
 def _timed_band(estimates: Estimates | None, batch: float) -> Band | None:
     band = estimates.at(batch) if estimates else None
-    return band if band and band.step_times and band.step_times.count >= _TIMED else None
+    times = band and band.step_times
+    return band if times and times.count >= _COUNTED and times.doubt <= _MOST_DOUBT**2 else None
 
 
 def _from_peers(peers: list[tuple[Link, Member]], at: StepTimes) -> _Baseline | None:
@@ -156,4 +156,9 @@ def _carried(plain: StepTimes, at: StepTimes) -> float | None:
     """A plain step time at another's load, unless its slope is too doubtful for the distance."""
     step = plain.curve.at(at.batch, at.context)
     doubt = plain.curve.slope_doubt * abs(at.batch - plain.batch)
+    if at.batch > plain.batch:
+        # Routing leaves a slow plain engine idle, so its slope is hardly known. But load adds no
+        # more to its step than to that of an engine which verifies several tokens a sequence.
+        most = max(at.usual - at.curve.at(plain.batch, plain.context), 0.0)
+        step, doubt = min(step, plain.usual + most), min(doubt, most / 2)
     return step if doubt <= _MOST_DOUBT * step else None

@@ -1,4 +1,4 @@
-"""Carries an /admin request from the worker that accepted it to the lead, and its reply back."""
+"""Carries requests for /admin and /metrics to the lead, which alone knows the whole gateway."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ class Tunnel:
         self._channel = channel
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not scope["path"].startswith("/admin/"):
+        if not scope["path"].startswith(("/admin/", "/metrics")):
             await self._app(scope, receive, send)
             return
         with contextlib.suppress(HungUp):
@@ -36,7 +36,8 @@ class Tunnel:
     async def _reply(self, scope: Scope, receive: Receive) -> list[Message]:
         try:
             headers = headers_of(scope)
-            self._access.admin(headers)
+            if scope["path"].startswith("/admin/"):
+                self._access.admin(headers)  # as the lead will, but before a body is read
             body = await read_body(receive, headers, MAX_BODY)
             passed = {key: scope[key] for key in (*_PASSED, "headers")}
             reply: list[Message] | None = await self._channel.ask("admin", [passed, body], _TIMEOUT)
