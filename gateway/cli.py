@@ -13,6 +13,7 @@ COMMANDS = [
     "serve",
     "check",
     "demo",
+    "simulate",
     "classify",
     "train-classifier",
     "export",
