@@ -104,6 +104,7 @@ class Follower:
         if topic == "explain":
             return self._gateway.router.explain(details)
         self._report()
+        await self._gateway.monitoring.flush()
         return None
 
 
