@@ -1,0 +1,153 @@
+# A Deployment and a headless Service for each setting. To change the pool, scale them.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: vllm-plain}
+spec:
+  replicas: 1
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}  # no GPU is spare
+  progressDeadlineSeconds: 3600
+  selector: {matchLabels: {app: vllm, setting: plain}}
+  template:
+    metadata:
+      labels: {app: vllm, setting: plain}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 150
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai-rocm
+          command: [vllm, serve]
+          args:
+            - Qwen/Qwen3-8B
+            - --reasoning-parser=qwen3
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --enable-per-request-metrics
+          env:
+            - {name: VLLM_ROCM_USE_AITER, value: "1"}
+            - {name: VLLM_NO_USAGE_STATS, value: "1"}
+            - {name: VLLM_API_KEY, valueFrom: {secretKeyRef: {name: draftgate, key: ENGINE_KEY}}}
+          ports: [{name: http, containerPort: 8000}]
+          resources: {limits: {amd.com/gpu: "1"}}
+          startupProbe: {httpGet: {path: /health, port: http}, failureThreshold: 360}
+          readinessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5}
+          lifecycle:
+            preStop: {exec: {command: [sleep, "120"]}}  # SIGTERM cuts vLLM's streams
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
+      volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: vllm-plain}
+spec:
+  clusterIP: None
+  selector: {app: vllm, setting: plain}
+  ports: [{name: http, port: 8000}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: vllm-eagle3}
+spec:
+  replicas: 1
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}  # no GPU is spare
+  progressDeadlineSeconds: 3600
+  selector: {matchLabels: {app: vllm, setting: eagle3}}
+  template:
+    metadata:
+      labels: {app: vllm, setting: eagle3}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 150
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai-rocm
+          command: [vllm, serve]
+          args:
+            - Qwen/Qwen3-8B
+            - --reasoning-parser=qwen3
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --enable-per-request-metrics
+            - --per-request-spec-decode-metrics=summary
+            - --speculative-config
+            - '{"method": "eagle3", "model": "RedHatAI/Qwen3-8B-Thinking-speculator.eagle3", "num_speculative_tokens": 3, "attention_backend": "TRITON_ATTN"}'
+          env:
+            - {name: VLLM_ROCM_USE_AITER, value: "1"}
+            - {name: VLLM_NO_USAGE_STATS, value: "1"}
+            - {name: VLLM_API_KEY, valueFrom: {secretKeyRef: {name: draftgate, key: ENGINE_KEY}}}
+          ports: [{name: http, containerPort: 8000}]
+          resources: {limits: {amd.com/gpu: "1"}}
+          startupProbe: {httpGet: {path: /health, port: http}, failureThreshold: 360}
+          readinessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5}
+          lifecycle:
+            preStop: {exec: {command: [sleep, "120"]}}  # SIGTERM cuts vLLM's streams
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
+      volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: vllm-eagle3}
+spec:
+  clusterIP: None
+  selector: {app: vllm, setting: eagle3}
+  ports: [{name: http, port: 8000}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: vllm-dflash}
+spec:
+  replicas: 6
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}  # no GPU is spare
+  progressDeadlineSeconds: 3600
+  selector: {matchLabels: {app: vllm, setting: dflash}}
+  template:
+    metadata:
+      labels: {app: vllm, setting: dflash}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 150
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai-rocm
+          command: [vllm, serve]
+          args:
+            - Qwen/Qwen3-8B
+            - --reasoning-parser=qwen3
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --enable-per-request-metrics
+            - --per-request-spec-decode-metrics=summary
+            - --speculative-config
+            - '{"method": "dflash", "model": "z-lab/Qwen3-8B-DFlash-b16", "num_speculative_tokens": 7, "attention_backend": "TRITON_ATTN"}'
+          env:
+            - {name: VLLM_ROCM_USE_AITER, value: "1"}
+            - {name: VLLM_NO_USAGE_STATS, value: "1"}
+            - {name: VLLM_API_KEY, valueFrom: {secretKeyRef: {name: draftgate, key: ENGINE_KEY}}}
+          ports: [{name: http, containerPort: 8000}]
+          resources: {limits: {amd.com/gpu: "1"}}
+          startupProbe: {httpGet: {path: /health, port: http}, failureThreshold: 360}
+          readinessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5}
+          lifecycle:
+            preStop: {exec: {command: [sleep, "120"]}}  # SIGTERM cuts vLLM's streams
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
+      volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: vllm-dflash}
+spec:
+  clusterIP: None
+  selector: {app: vllm, setting: dflash}
+  ports: [{name: http, port: 8000}]
+---
+# vLLM's key guards only /v1, and the same port can put an engine to sleep or replace its weights.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: vllm}
+spec:
+  podSelector: {matchLabels: {app: vllm}}
+  ingress:
+    - from: [{podSelector: {matchLabels: {app: draftgate}}}]

@@ -1,0 +1,32 @@
+# It keeps nothing on disk: running replicas write their state again when it comes back empty.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: draftgate-redis}
+spec:
+  strategy: {type: Recreate}  # two at once would split the replicas
+  selector: {matchLabels: {app: draftgate-redis}}
+  template:
+    metadata:
+      labels: {app: draftgate-redis}
+    spec:
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, runAsUser: 999}
+      containers:
+        - name: redis
+          image: redis:7-alpine
+          args: [--save, "", --requirepass, $(REDIS_PASSWORD)]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom: {secretKeyRef: {name: draftgate, key: REDIS_PASSWORD}}
+          ports: [{name: redis, containerPort: 6379}]
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+            limits: {memory: 1Gi}
+          readinessProbe: {tcpSocket: {port: redis}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: draftgate-redis}
+spec:
+  selector: {app: draftgate-redis}
+  ports: [{name: redis, port: 6379}]
