@@ -13,6 +13,7 @@ from gateway.errors import UsageError
 from policies.workloads import canonical_name
 
 MAX_LINE = 64 * 2**20  # characters
+_MAX_WEIGHT = 1000
 _PROMPT_FIELDS = ("messages", "prompt", "input")
 _WRAPPERS = ("request", "body")  # the second is that of OpenAI's batch files
 
@@ -27,6 +28,7 @@ class Row:
     source: str | None = None
     lang: str | None = None
     copies: bool | None = None
+    weight: float = 1.0  # in training
 
 
 def read_rows(path: Path | str) -> Iterator[Row]:
@@ -83,8 +85,11 @@ def _parse(number: int, line: str) -> Row | None:
             raise ValueError(f'"{name}" must be a string')
     if not isinstance(copies := value.pop("copies", None), bool | None):
         raise ValueError('"copies" must be true or false')
+    weight = value.pop("weight", 1)
+    if type(weight) not in (int, float) or not 1 / _MAX_WEIGHT <= weight <= _MAX_WEIGHT:
+        raise ValueError(f'"weight" must be a number from {1 / _MAX_WEIGHT} to {_MAX_WEIGHT}')
     workload = canonical_name(labels["workload"] or "") or None
-    return Row(number, request, workload, labels["source"], labels["lang"], copies)
+    return Row(number, request, workload, labels["source"], labels["lang"], copies, weight)
 
 
 def _decode(line: str) -> Any:

@@ -6,16 +6,41 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
+from sentencepiece import SentencePieceProcessor
 
 from gateway.errors import UsageError
+from policies.classifier.cues import CUES
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _TENSOR = "embeddings.word_embeddings.weight"
+_NEAR = 0.5  # the cosine from which a token counts as a translation or a form of a cue
 
 
-def load_embeddings(vocabulary: int, path: Path | None = None) -> NDArray[np.float32]:
-    """A centred vector for each token, from the encoder's `model.safetensors` or from the hub."""
-    path = path or _download()
+def load_embeddings(
+    tokenizer: SentencePieceProcessor, path: Path | None = None
+) -> NDArray[np.float32]:
+    """For each token, its centred vector and then its nearness to each list of cues.
+
+    `path` is the encoder's `model.safetensors`; without it, the file comes from the hub.
+    """
+    table = _read(path or _download(), tokenizer.vocab_size())
+    lengths = np.sqrt(np.einsum("ij,ij->i", table, table))
+    nearness = np.zeros((len(table), len(CUES)), np.float32)
+    for index, words in enumerate(CUES):
+        for token in np.array_split(_whole_tokens(words, tokenizer), 8):  # bounds the memory
+            cosines = (table @ (table[token].T / lengths[token])).max(1, initial=0) / lengths
+            nearness[:, index] = np.maximum(nearness[:, index], (cosines - _NEAR) / (1 - _NEAR))
+    return np.hstack([table, np.sqrt(nearness)])
+
+
+def _whole_tokens(words: list[str], tokenizer: SentencePieceProcessor) -> list[int]:
+    """The tokens that spell one of the words alone. Short ASCII ones begin too many others."""
+    pieces = [f"▁{form}" for word in words if len(word) > 3 for form in (word, word.title())]
+    pieces += [mark + word for word in words if not word.isascii() for mark in ("", "▁")]
+    return sorted(set(tokenizer.piece_to_id(pieces)) - {tokenizer.unk_id()})
+
+
+def _read(path: Path, vocabulary: int) -> NDArray[np.float32]:
     try:
         with safe_open(path, "numpy") as tensors:
             table: NDArray[np.float32] = tensors.get_tensor(_TENSOR).astype(np.float32, copy=False)

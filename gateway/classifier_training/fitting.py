@@ -18,7 +18,8 @@ from sentencepiece import SentencePieceProcessor
 
 from gateway.jsonl import Row
 from policies.classifier import model
-from policies.classifier.features import GRAMS, SHAPES, extract, pooling
+from policies.classifier.cues import CUES
+from policies.classifier.features import GRAMS, PAIRS, SHAPES, extract, pooling
 from policies.classifier.model import COLUMNS, Weights
 from policies.classifier.prompts import read_prompt
 from policies.workloads import TOOL_USE, WORKLOADS
@@ -26,18 +27,24 @@ from policies.workloads import TOOL_USE, WORKLOADS
 Floats = NDArray[np.float32]
 Matrix = sparse.csr_array
 
-_ITERATIONS = 80
+_ITERATIONS = 120
+_RARE = 1e-3  # added to the share of a class's rows that have a feature
 _UNMARKED = 0.1  # the weight of a row that doesn't say whether it copies; most requests don't
 
 
 @dataclass(frozen=True, slots=True)
 class Freedom:
-    """How far each kind of weight may move: the standard deviation of its prior."""
+    """How far each kind of weight may move: the standard deviation of its prior.
 
-    embedding: float = 8.0
-    token: float = 2.0
-    gram: float = 3.0
-    shape: float = 2.0
+    Chosen on sources left out of training; looser priors learn the sources' habits instead.
+    """
+
+    embedding: float = 0.7
+    nearness: float = 6.0  # of a token to a list of cues
+    token: float = 0.8
+    gram: float = 1.4
+    pair: float = 1.0
+    cue: float = 2.0
 
 
 def train(
@@ -45,13 +52,13 @@ def train(
     tokenizer: SentencePieceProcessor,
     embeddings: Floats,
     start: Weights | None = None,
-    freedom: Freedom = Freedom(),  # noqa: B008  # frozen
+    freedom: Freedom = Freedom(),  # frozen
 ) -> Weights:
     """Fit weights to rows that each have a built-in workload, from `start` or from nothing."""
     prompts = [read_prompt(row.request) for row in rows]
     latest = _matrix([p.latest or p.system for p in prompts], tokenizer, model.LATEST_BYTES)
-    earlier = _matrix([p.earlier for p in prompts], tokenizer, model.CONTEXT_BYTES)
-    system = _matrix([p.system for p in prompts], tokenizer, model.CONTEXT_BYTES)
+    earlier = _matrix([p.earlier for p in prompts], tokenizer, model.EARLIER_BYTES)
+    system = _matrix([p.system for p in prompts], tokenizer, model.SYSTEM_BYTES)
     tables = _Tables(embeddings, start, freedom)
     shares = _shares(rows)
     by_text = np.array([prompt.workload is None for prompt in prompts])
@@ -65,7 +72,10 @@ def train(
     whole = turns + model.SYSTEM_WEIGHT * system
 
     uses_tools = workloads == WORKLOADS.index(TOOL_USE)
-    tables.fit([model.DESCRIBES_TOOLS], system, uses_tools, shares * (by_text & has_system))
+    # System prompts are few, so opening turns without one stand in for more.
+    openings = sparse.diags_array(~has_system & ~follows, dtype=np.float32) @ latest
+    tool_shares = _balanced(shares * (by_text & (has_system | ~follows)), uses_tools)
+    tables.fit([model.DESCRIBES_TOOLS], system + openings, uses_tools, tool_shares)
     # Where the system prompt settles it, the user's turn says nothing about tools.
     settled = has_system & uses_tools & (tables.score(system)[:, model.DESCRIBES_TOOLS] > 0)
     tables.fit(list(range(len(WORKLOADS))), whole, workloads, shares * (by_text & ~settled))
@@ -74,15 +84,22 @@ def train(
     tables.fit([model.NON_ENGLISH], turns, foreign, shares * [bool(row.lang) for row in rows])
     if any(copies := np.array([bool(row.copies) for row in rows])):
         marked = [_UNMARKED if row.copies is None else 1.0 for row in rows]
-        tables.fit([model.COPIES], whole, copies, shares * marked)
+        tables.fit([model.COPIES], whole, copies, _balanced(shares * marked, copies))
     return tables.fold()
 
 
 def _shares(rows: Sequence[Row]) -> Floats:
     """Row weights with a mean of 1, under which a large source doesn't drown the small ones."""
     sizes = Counter((row.source, row.workload) for row in rows)
-    shares = np.array([sizes[row.source, row.workload] ** -0.5 for row in rows], np.float32)
-    return shares / shares.mean()
+    shares = np.array([row.weight * sizes[row.source, row.workload] ** -0.5 for row in rows])
+    return np.asarray(shares / shares.mean(), np.float32)
+
+
+def _balanced(shares: Floats, truth: NDArray[np.bool_]) -> Floats:
+    """Give the rare positive rows as much weight in all as the negative ones."""
+    positive, negative = shares[truth].sum(), shares[~truth].sum()
+    gain = negative / positive if positive and negative else 1
+    return np.where(truth, shares * gain, shares).astype(np.float32)
 
 
 def _matrix(texts: Sequence[str], tokenizer: SentencePieceProcessor, size: int) -> Matrix:
@@ -110,10 +127,13 @@ class _Tables:
 
     def __init__(self, embeddings: Floats, start: Weights | None, freedom: Freedom) -> None:
         self._embeddings = embeddings
-        self._embedding_freedom = freedom.embedding
+        self._embedding_freedom = np.repeat(
+            np.array([freedom.embedding, freedom.nearness], np.float32),
+            [embeddings.shape[1] - len(CUES), len(CUES)],
+        )
         self._freedom = np.repeat(
-            np.array([freedom.token, freedom.gram, freedom.shape], np.float32),
-            [len(embeddings), GRAMS, SHAPES],
+            np.array([freedom.token, freedom.gram, freedom.pair, freedom.cue], np.float32),
+            [len(embeddings), GRAMS, PAIRS, SHAPES - PAIRS],
         )
         self._table = np.zeros((len(self._freedom), COLUMNS), np.float32)
         self._bias = np.zeros(COLUMNS, np.float32)
@@ -132,24 +152,41 @@ class _Tables:
         """Fit one column of log-odds, or several of a softmax, to the rows that have a share."""
         if not len(rows := shares.nonzero()[0]):
             return
-        texts = texts[rows]
+        texts, classes, shares = texts[rows], truth[rows].astype(np.intp), shares[rows]
         vocabulary = len(self._embeddings)
         used = np.unique(texts.indices)
-        own = texts[:, used] @ sparse.diags_array(self._freedom[used])
+        own = texts[:, used]
+        is_word = used < vocabulary + GRAMS
+        freedom = self._freedom[used] * np.where(is_word, _contrast(own, classes, shares), 1)
+        own = own @ sparse.diags_array(freedom)
         embedded = texts[:, :vocabulary] @ self._embeddings * self._embedding_freedom
-        dense = np.hstack([embedded, np.ones((len(rows), 1))], dtype=np.float32)
+        centre = embedded.mean(0)  # without it the search converges several times more slowly
+        dense = np.hstack([embedded - centre, np.ones((len(rows), 1))], dtype=np.float32)
         offsets = self.score(texts)[:, columns]
-        found = _regress(own, dense, offsets, truth[rows].astype(np.intp), shares[rows])
-        self._table[np.ix_(used, columns)] += found[: len(used)] * self._freedom[used, None]
-        head = found[len(used) : -1] * self._embedding_freedom
+        found = _regress(own, dense, offsets, classes, shares)
+        self._table[np.ix_(used, columns)] += found[: len(used)] * freedom[:, None]
+        head = found[len(used) : -1] * self._embedding_freedom[:, None]
         self._table[:vocabulary, columns] += self._embeddings @ head
-        self._bias[columns] += found[-1]
+        self._bias[columns] += found[-1] - centre @ found[len(used) : -1]
 
     def fold(self) -> Weights:
         vocabulary = len(self._embeddings)
         tokens, grams, shapes = np.split(self._table, [vocabulary, vocabulary + GRAMS])
         scale = np.maximum(np.abs(tokens).max(0), 1e-6) / 127
         return Weights(np.rint(tokens / scale).astype(np.int8), scale, grams, shapes, self._bias)
+
+
+def _contrast(texts: Matrix, classes: NDArray[np.intp], shares: Floats) -> Floats:
+    """How much commoner each feature is in its own class than in the next, as a log ratio.
+
+    Giving telling features more freedom follows NBSVM (Wang and Manning, 2012).
+    """
+    present = texts.sign().T
+    members = [shares * (classes == each) for each in np.unique(classes)]
+    if len(members) == 1:
+        return np.ones(texts.shape[1], np.float32)
+    rates = np.sort([present @ member / member.sum() + _RARE for member in members], axis=0)
+    return np.asarray(np.log(rates[-1] / rates[-2]), np.float32)
 
 
 def _regress(

@@ -28,9 +28,7 @@ def classify(
     config: Annotated[
         Path | None, typer.Option(help="A policy file, for its classifier section.")
     ] = None,
-    model: Annotated[
-        Path | None, typer.Option(help="A model written by train-classifier.")
-    ] = None,
+    model: Annotated[Path | None, typer.Option(help="A model written by train-classifier.")] = None,
 ) -> None:
     """Print the workload of each request in a file."""
     if report and traits:

@@ -39,7 +39,7 @@ def train_classifier(
     if from_scratch and (missing := set(WORKLOADS) - {row.workload for row in rows}):
         raise UsageError(f"--from-scratch needs rows of {', '.join(sorted(missing))} too")
     tokenizer = load_tokenizer()
-    vectors = load_embeddings(tokenizer.vocab_size(), embeddings)
+    vectors = load_embeddings(tokenizer, embeddings)
     save_weights(train(rows, tokenizer, vectors, None if from_scratch else load_weights()), out)
     print(f"Trained on {len(rows):,} rows. To use {out}, name it under `classifier: model:`.")
 

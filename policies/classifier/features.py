@@ -1,24 +1,27 @@
-"""Three views of a text, shared by the model and its training.
+"""Four views of a text, shared by the model and its training.
 
 Tokens carry meaning across languages but cost the most a byte, so they cover only the text's
-two ends. Hashed runs of four bytes catch keywords and pairs of character classes catch the look
-of code and formulas, over the whole excerpt.
+two ends. Over a wider part, hashed runs of four bytes catch phrases, pairs of character
+classes catch the look of code and formulas, and cues count the words that give a topic away.
 
 A change here changes what saved weights mean: raise `model.FORMAT` with it.
 """
 
 import string
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from sentencepiece import SentencePieceProcessor
 
+from policies.classifier.cues import CUES
+
 _GRAM_BITS = 15
 GRAMS = 1 << _GRAM_BITS
 _GOLDEN = np.uint32(0x9E3779B1)  # Fibonacci hashing: 2^32 divided by the golden ratio
 _SHIFT = np.uint32(32 - _GRAM_BITS)
-_SCANNED_BYTES = 1536
+_SCANNED = 3  # bytes that the cheaper views read for each one tokenized
 
 _CLASSES = [
     *(mark.encode() for mark in string.punctuation),
@@ -36,7 +39,20 @@ _CLASS_OF = bytes(
     for byte in range(256)
 )
 _CLASS_COUNT = np.uint16(len(_CLASSES) + 1)
-SHAPES = int(_CLASS_COUNT) ** 2
+PAIRS = int(_CLASS_COUNT) ** 2
+_CUE_STEPS = 3  # a list's first, second and third word each have a weight; more add nothing
+SHAPES = PAIRS + len(CUES) * _CUE_STEPS
+_STEPS = np.tri(_CUE_STEPS + 1, _CUE_STEPS, -1, np.float32)  # row n has n ones
+# A word has a 1 in the byte of each list that holds it, so one sum counts for all the lists.
+# The scanned bytes are too few for 256 different words of a list.
+_TALLIES: Counter[bytes] = sum(
+    (Counter({word.encode(): 256**index for word in words}) for index, words in enumerate(CUES)),
+    Counter(),
+)
+_CUE_WORDS = frozenset(_TALLIES)
+_WORDS_ONLY = bytes(
+    byte if chr(byte) in f"{string.ascii_lowercase}+#" else ord(" ") for byte in range(256)
+)
 _ONE_DIGIT = bytes.maketrans(b"123456789\n\t", b"000000000  ")
 
 
@@ -44,14 +60,16 @@ _ONE_DIGIT = bytes.maketrans(b"123456789\n\t", b"000000000  ")
 class Features:
     tokens: NDArray[np.intp]  # each once
     grams: NDArray[np.intp]  # each once
-    shapes: NDArray[np.float32]  # of unit length
+    shapes: NDArray[np.float32]  # the pairs, of unit length, and then the cues
 
 
 def extract(text: str, tokenizer: SentencePieceProcessor, tokenized_bytes: int) -> Features:
-    data = _ends(text.encode(errors="replace"), _SCANNED_BYTES).replace(b"\r", b"")
+    data = _ends(text.encode(errors="replace"), _SCANNED * tokenized_bytes).replace(b"\r", b"")
     lower = data.lower()
-    tokens = set(tokenizer.encode(_ends(lower, tokenized_bytes)))
-    return Features(np.fromiter(tokens, np.intp, len(tokens)), _grams(lower), _shapes(data))
+    tokens = set(tokenizer.encode(_ends(data, tokenized_bytes)))
+    shapes = _shapes(data)
+    shapes[PAIRS:] = _cues(lower)
+    return Features(np.fromiter(tokens, np.intp, len(tokens)), _grams(lower), shapes)
 
 
 def pooling(count: int) -> float:
@@ -80,3 +98,9 @@ def _shapes(data: bytes) -> NDArray[np.float32]:
     shares = np.bincount(pairs, minlength=SHAPES).astype(np.float32)
     shares *= 1 / len(pairs)
     return np.sqrt(shares, out=shares)
+
+
+def _cues(lower: bytes) -> NDArray[np.float32]:
+    found = _CUE_WORDS.intersection(lower.translate(_WORDS_ONLY).split())
+    counts = sum(map(_TALLIES.__getitem__, found)).to_bytes(len(CUES), "little")
+    return _STEPS.take(np.frombuffer(counts, np.uint8), 0, mode="clip").ravel()

@@ -23,9 +23,10 @@ FORMAT = 1  # of saved weights
 COPIES, NON_ENGLISH, FOLLOW_UP, DESCRIBES_TOOLS = range(len(WORKLOADS), len(WORKLOADS) + 4)
 COLUMNS = DESCRIBES_TOOLS + 1
 
-# Tokenizing takes about half of the time, so these sizes set the classifier's cost.
-LATEST_BYTES = 400
-CONTEXT_BYTES = 200
+# Bytes tokenized of each text. These sizes set the classifier's cost.
+LATEST_BYTES = 240
+EARLIER_BYTES = 140
+SYSTEM_BYTES = 240
 SYSTEM_WEIGHT = 0.5
 _EARLIER_WEIGHT = 0.8
 _SELF_CONTAINED = -2.0  # log-odds of a follow-up below which earlier turns are not read
@@ -55,16 +56,16 @@ class Model:
         self._score_system = lru_cache(_CACHED_SYSTEM_PROMPTS)(self._score)
 
     def label(self, prompt: Prompt) -> Label:
-        if not (prompt.latest or prompt.system):
+        if not (prompt.latest.strip() or prompt.system):
             return Label(prompt.workload or CHAT)
         bias = self.weights.bias
         workload = prompt.workload
         scores = self._score(prompt.latest or prompt.system, LATEST_BYTES) + bias
         if prompt.earlier and (weight := earlier_weight(float(scores[FOLLOW_UP]))):
-            scores += weight * self._score(prompt.earlier, CONTEXT_BYTES)
+            scores += weight * self._score(prompt.earlier, EARLIER_BYTES)
         traits = Traits.NON_ENGLISH if scores[NON_ENGLISH] > 0 else Traits.NONE
         if prompt.system:
-            system = self._score_system(prompt.system, CONTEXT_BYTES)
+            system = self._score_system(prompt.system, SYSTEM_BYTES)
             scores += SYSTEM_WEIGHT * system
             if system[DESCRIBES_TOOLS] + bias[DESCRIBES_TOOLS] > 0:
                 workload = workload or TOOL_USE
