@@ -5,9 +5,11 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from gateway.config import EngineConfig
 from gateway.tuning.pools import undeclared_on
+from policies.planning.search import seat
 from policies.settings import Setting
 
 _FLAG = "--speculative-config"
@@ -19,6 +21,18 @@ class Change:
     entry: EngineConfig | None  # None for an engine that the policy file does not have
     before: Setting | None
     after: Setting
+
+
+def assign(pool: Sequence[Setting], entries: Sequence[EngineConfig]) -> list[Change]:
+    """Give a pool's settings to a policy file's engines, changing few. Others are made up."""
+    if deployments := [entry for entry in entries if entry.discover]:
+        return [Change(f"pod-{n}", deployments[0], None, new) for n, new in enumerate(pool, 1)]
+    names = (f"engine-{n}" for n in count(1) if all(e.name != f"engine-{n}" for e in entries))
+    seats = [(entry.name, entry, entry.setting) for entry in entries[: len(pool)]]
+    seats_left = [(next(names), None, None) for _ in pool[len(seats) :]]
+    everyone: list[tuple[str, EngineConfig | None, Setting | None]] = [*seats, *seats_left]
+    settings = seat(Counter(pool), [before for _, _, before in everyone])
+    return [Change(*each, after) for each, after in zip(everyone, settings, strict=True)]
 
 
 def describe(changes: Sequence[Change], entries: Sequence[EngineConfig] = ()) -> str:
@@ -36,7 +50,7 @@ def _policy_lines(changes: Sequence[Change]) -> list[str]:
     for change in changes:
         lines.append(f"  - name: {json.dumps(change.engine)}")
         if source := undeclared_on(change.after):
-            lines.append(f"    # Restart it with the {_FLAG} of engine {source}.")
+            lines.append(f"    # Restart it with the {_FLAG} of engine {source!r}.")
             continue
         lines.append(f"    speculative: {json.dumps(change.after.to_config())}")
         if change.entry and change.entry.url:
@@ -46,7 +60,9 @@ def _policy_lines(changes: Sequence[Change]) -> list[str]:
 
 def _kubectl_lines(pods: Sequence[Change], entries: Sequence[EngineConfig]) -> list[str]:
     """Scale up before scaling down, and reuse a Deployment that would be left empty."""
-    present = Counter(pod.entry.name for pod in pods if pod.entry)
+    present = Counter(pod.entry.name for pod in pods if pod.entry and pod.before is not None)
+    unseen = bool(pods) and not present  # advice from a sweep knows no replica counts
+    present.update(entry.name for entry in entries if unseen)
     wanted = Counter(pod.entry.name for pod in pods if pod.entry and pod.before == pod.after)
     homes = {entry.setting: entry.name for entry in entries}
     homeless: Counter[Setting] = Counter()
@@ -56,15 +72,15 @@ def _kubectl_lines(pods: Sequence[Change], entries: Sequence[EngineConfig]) -> l
         elif pod.before != pod.after:
             homeless[pod.after] += 1
     lines = []
-    for setting, count in homeless.items():
+    for setting, replicas in homeless.items():
         if emptied := next((name for name in present if not wanted[name]), None):
-            wanted[emptied] = count
+            wanted[emptied] = replicas
             lines.append(f"# Run deployment/vllm-{emptied} {_flag(setting)}")
         else:
-            lines.append(f"# Copy a Deployment, for {count} more pod(s), {_flag(setting)}")
+            lines.append(f"# Copy a Deployment, for {replicas} more pod(s), {_flag(setting)}")
         if not undeclared_on(setting):
             lines.append(f"# In its policy entry, speculative: {json.dumps(setting.to_config())}")
-    scaled = [name for name in {**present, **wanted} if wanted[name] != present[name]]
+    scaled = [name for name in {**present, **wanted} if unseen or wanted[name] != present[name]]
     return lines + [
         f"kubectl scale deployment/vllm-{name} --replicas={wanted[name]}"
         for name in sorted(scaled, key=lambda name: present[name] - wanted[name])
@@ -73,7 +89,7 @@ def _kubectl_lines(pods: Sequence[Change], entries: Sequence[EngineConfig]) -> l
 
 def _flag(setting: Setting) -> str:
     if source := undeclared_on(setting):
-        return f"with the {_FLAG} of engine {source}"
+        return f"with the {_FLAG} of engine {source!r}"
     if not setting.speculates:
         return f"without {_FLAG} and --per-request-spec-decode-metrics"
     return f"with {_FLAG} {shlex.quote(json.dumps(setting.to_config()))}"

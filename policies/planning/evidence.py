@@ -70,7 +70,7 @@ def usage(router: Router, models: Collection[str], load: float) -> Usage | None:
         [stream.prompt_tokens + stream.output_tokens / 2 for stream in streams.values()],
         [stream.share * stream.output_tokens for stream in streams.values()],
     )
-    return Usage(load, streams, context)
+    return Usage(load, streams, context, adaptive=router.policy == "adaptive")
 
 
 def answered(router: Router, name: str) -> int:

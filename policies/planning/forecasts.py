@@ -43,6 +43,7 @@ class Usage:
     load: float  # sequences in flight
     streams: Mapping[str, Stream]  # by workload
     context: float = 0.0  # tokens that a running sequence holds
+    adaptive: bool = True  # if not, every engine gets the same load and the same mix
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +75,7 @@ class Forecaster:
     ) -> None:
         self.settings = list(performances)
         self.load, self._ceilings = max(usage.load, 1e-3), ceilings
+        self._rounds = _ROUNDS if usage.adaptive else 0
         streams, each = usage.streams.values(), performances.values()
         shares = np.array([stream.share for stream in streams])
         self._mix = shares / shares.sum()
@@ -111,9 +113,9 @@ class Forecaster:
             for table in (self._steps, self._slope, self._prefill, self._fixed, self._slots)
         )
         mix, divisor = self._mix[:, None], np.maximum(engines, 1)
-        held = engines * mix * steps
+        held = engines * mix * steps / (mix * steps).sum(axis=1, keepdims=True)
         held *= self.load / held.sum(axis=(0, 1))
-        for turn in range(_ROUNDS + _SETTLING):
+        for turn in range(self._rounds + _SETTLING):
             total = held.sum(axis=1, keepdims=True) + _TINY
             batch = np.minimum(np.maximum(total / divisor, 1), slots)
             crowding = np.maximum(total / divisor / batch, 1)  # above 1, sequences are waiting
@@ -122,7 +124,7 @@ class Forecaster:
             rates = held / seconds
             shares = rates / rates.sum(axis=0)
             held = shares * seconds * mix
-            if turn < _ROUNDS:
+            if turn < self._rounds:
                 held = _moved(held, shares, steps * (step + (batch - 1) * slope) * crowding**2)
             held *= self.load / held.sum(axis=(0, 1))
         requests = self.load / (shares * seconds * mix).sum(axis=(0, 1))

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from policies.planning.forecasts import Forecaster, Usage
+from policies.planning.forecasts import Forecaster
 from policies.planning.plans import Place, Plan, gain
 from policies.settings import Setting
 
-_UNKNOWN_GAIN = 1.15  # hoped of a drafter that has never run; design figure for a better pool
+_UNKNOWN_GAIN = 1.15  # hoped of a drafter that has never run; the low end of published gains
 _LEAST_CARRIED = 0.8  # of present throughput, by the other engines with their batches full
 _SURGE = 4.0  # how far batches may be assumed to grow, where no limit has been seen
 
@@ -64,7 +64,7 @@ def overload(plan: Plan, place: Place, load: float) -> str | None:
         return f"they have room for {slots:.0f} sequences, and {load:.0f} are in flight"
 
     def at(sequences: float) -> Forecaster:
-        usage = Usage(sequences, situation.usage.streams, situation.usage.context)
+        usage = replace(situation.usage, load=sequences)
         return Forecaster(plan.performances, usage, situation.ceilings)
 
     whole = at(load).one(situation.pool)

@@ -55,7 +55,7 @@ def best_pool(
             score, pool = higher, neighbour
             peaks.append((score, pool))
     _, pool = max(peaks, key=lambda peak: peak[0])
-    return _seat(Counter(dict(zip(forecaster.settings, map(int, pool), strict=True))), present)
+    return seat(Counter(dict(zip(forecaster.settings, map(int, pool), strict=True))), present)
 
 
 def _neighbours(pool: Array, choices: Array) -> Array:
@@ -70,11 +70,15 @@ def _neighbours(pool: Array, choices: Array) -> Array:
     )
 
 
-def _seat(wanted: Counter[Setting], present: Sequence[Setting]) -> list[Setting]:
+def seat(wanted: Counter[Setting], present: Sequence[Setting | None]) -> list[Setting]:
     """Order the wanted settings so that as few engines as possible change."""
-    newcomers = (wanted - Counter(present)).elements()
+    staying = wanted & Counter(filter(None, present))
+    newcomers = (wanted - staying).elements()
     seated = []
     for setting in present:
-        seated.append(setting if wanted[setting] > 0 else next(newcomers))
-        wanted[setting] -= 1
+        if setting and staying[setting]:
+            staying[setting] -= 1
+            seated.append(setting)
+        else:
+            seated.append(next(newcomers))
     return seated

@@ -27,7 +27,8 @@ from policies.settings import Setting
 
 _FIRST_RESTART_TIME = 180.0  # seconds, until one has been timed
 _LIKE_LOAD = 2.5  # loads within this factor are alike
-_TIE = 0.998  # a trial that is this close is not worth a restart to undo
+_TIE = 0.003  # of the pool's throughput; a trial that is this close is not worth undoing,
+_AS_FAST = 0.95  # if it is about as fast by itself
 _STARVED = 1.5  # times a fair share of the pool's requests, after which a trial ends regardless
 _GRUDGE = 12  # cool-downs for which a setting that lost is not tried again at like load
 
@@ -74,6 +75,10 @@ class Tuner:
         self._answered = 0  # by the pool, at the last plan
         self._planned_at: float | None = None
         self._tempted = False  # the last plan found a gain in a settled pool
+
+    @property
+    def is_settled(self) -> bool:
+        return self.memory.settled and not self._tempted
 
     def is_due(self, now: float) -> bool:
         """Whether `look` has anything to do. It is cheap, and gathering a situation is not."""
@@ -209,20 +214,26 @@ class Tuner:
             return [self._roll_back(trial, reason, {"requests": place.answered}, now)]
         plan = Plan(replace(now_seen, candidates=(*now_seen.candidates, trial.origin)))
         ratio = gain(plan.with_change(place.name, trial.origin), plan.present)
-        spare = now_seen.pool.count(trial.setting) > plan.pool.count(trial.setting)
-        kept = ratio >= _TIE or not spare
+        speeds = _speeds_at_like_load(plan, trial)
+        needed = now_seen.pool.count(trial.setting) <= plan.pool.count(trial.setting)
+        # An engine that the router leaves idle ties with any other, until load rises.
+        slower = speeds[trial.setting] < _AS_FAST * speeds[trial.origin]
+        won = ratio >= (1 + _TIE if slower else 1 - _TIE)
+        kept = won or (needed and ratio >= 1 - _TIE * (1 if slower else 5))
         self.memory.note_trial(Tried(trial.setting, now, now_seen.usage.load, kept))
-        evidence = _comparison(plan, trial, place, ratio)
+        evidence = _comparison(plan, place, ratio, speeds)
         reason = (
             f"at like load the pool does {abs(ratio - 1):.1%} {'better' if ratio >= 1 else 'worse'}"
             f" with {trial.setting.label} here than with {trial.origin.label}"
         )
         if kept:
             self._end(now)
-            reason += "" if ratio >= _TIE else ", but the planned pool needs it"
+            reason += "" if ratio >= 1 else ", which is too little to restart it for"
             return [
                 Decision(place.name, Action.KEEP, trial.origin, trial.setting, reason, evidence)
             ]
+        if ratio >= 1:
+            reason = f"{trial.setting.label} adds nothing, and is slower than {trial.origin.label}"
         if why := overload(plan, place, load):
             self.waiting = f"{place.name} can't be rolled back yet, for the other engines: {why}"
             return []
@@ -262,20 +273,24 @@ class Tuner:
         self.trial, self.waiting, self.memory.rested_from = None, None, now
 
 
-def _comparison(plan: Plan, trial: Trial, place: Place, ratio: float) -> dict[str, Any]:
-    """The candidate beside its peers, each as if it had an even share of the same traffic."""
-    usage, engines = plan.situation.usage, len(plan.situation.places)
-    alone = Forecaster(
-        plan.performances, replace(usage, load=usage.load / engines), plan.situation.ceilings
-    )
-    peers = dict.fromkeys([trial.setting, trial.origin, *plan.situation.pool])
-    tokens = plan.performances[trial.setting].tokens_per_step
+def _speeds_at_like_load(plan: Plan, trial: Trial) -> dict[Setting, float]:
+    """The candidate and its peers, each as if it had an even share of the same traffic."""
+    situation = plan.situation
+    usage = replace(situation.usage, load=situation.usage.load / len(situation.places))
+    alone = Forecaster(plan.performances, usage, situation.ceilings)
+    settings = list(dict.fromkeys([trial.setting, trial.origin, *situation.pool]))
+    forecasts = alone.each([alone.counts([setting]) for setting in settings])
+    return {key: each.tokens_per_second for key, each in zip(settings, forecasts, strict=True)}
+
+
+def _comparison(
+    plan: Plan, place: Place, ratio: float, speeds: dict[Setting, float]
+) -> dict[str, Any]:
+    tokens = plan.performances[place.setting].tokens_per_step
     return {
         "requests": place.answered,
-        "load": round(usage.load, 1),
+        "load": round(plan.situation.usage.load, 1),
         "gain": round(ratio, 4),
         "tokens_per_step": {name: round(value, 2) for name, value in tokens.items()},
-        "tokens_per_second_at_like_load": {
-            setting.label: round(alone.one([setting]).tokens_per_second, 1) for setting in peers
-        },
+        "tokens_per_second_at_like_load": {key.label: round(n, 1) for key, n in speeds.items()},
     }

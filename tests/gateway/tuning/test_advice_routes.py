@@ -79,7 +79,7 @@ async def test_an_undeclared_setting_is_named_by_its_engine(emulated, serve):
     await send(served, 120)
     found = await advice(served)
     assert found["pool"] == [{"num_speculative_tokens": 4, "as_on_engine": "b"}] * 2
-    assert "--speculative-config of engine b" in found["change"]
+    assert "--speculative-config of engine 'b'" in found["change"]
 
 
 async def test_with_tuning_off_there_is_no_advice(emulated, serve):

@@ -1,0 +1,258 @@
+"""Advice from a sweep's figures, and from nothing else."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf, log
+from statistics import fmean, harmonic_mean
+
+from policies.planning.advice import (
+    Advice,
+    ceiling_reasons,
+    find_weakness,
+    for_varying_load,
+    instruction,
+    weakness_reasons,
+)
+from policies.planning.curves import Point, at_length
+from policies.planning.forecasts import Forecaster, Performance, Stream, Usage
+from policies.planning.lengths import drafts_a_block, family, usual_lengths, varies_with_load
+from policies.planning.limits import Ceilings, Limits
+from policies.planning.search import best_pool
+from policies.settings import Setting
+
+_BUSY = 100  # sequences an engine; with a step time that is all slope, any number above 1 will do
+
+
+@dataclass(frozen=True, slots=True)
+class Wishes:
+    engines: int = 1
+    concurrency: float | None = None  # of one engine; the highest measured if None
+    mix: Mapping[str, float] | None = None  # shares of requests; equal if None
+    context: float | None = None  # tokens that a request holds, if more than in the sweep
+    ceilings: Ceilings = field(default_factory=Ceilings)
+    min_gain: float = Limits().min_gain  # that a mixed pool must have over a uniform one
+
+
+@dataclass(frozen=True, slots=True)
+class Rating:
+    """One setting at one concurrency."""
+
+    points: list[Point]  # one for each data set that it was measured or predicted on
+    speedups: dict[str, float]  # by workload
+    speedup: float  # on the mix
+    complete: bool  # it has a point for every data set
+
+    @property
+    def measured(self) -> bool:
+        return all(point.measured for point in self.points)
+
+    def excess(self, ceilings: Ceilings) -> float:
+        times = ((point.first_token or 0.0, point.per_token or 0.0) for point in self.points)
+        return max((ceilings.excess(*each) for each in times), default=1.0)
+
+    @property
+    def kv_tokens(self) -> float:
+        return min((point.kv_tokens or inf for point in self.points), default=inf)
+
+
+def advise(points: Sequence[Point], wishes: Wishes) -> Advice:
+    """Needs at least one point of a workload in the mix."""
+    points = [each for each in points if wishes.mix is None or wishes.mix.get(each.workload)]
+    levels: dict[int | None, list[Point]] = {}
+    for point in points:
+        levels.setdefault(point.concurrency, []).append(point)
+    level = _level(levels, wishes.concurrency)
+    usage = _usage(levels[level], wishes)
+    ratings = rate(levels[level], usage)
+    allowed, bounds = _within_bounds(ratings, wishes, wishes.concurrency or level or 1)
+    pool, speedup = _choose({each: ratings[each] for each in allowed}, usage, wishes)
+    doubts = _doubts(pool, ratings, wishes)
+    reasons = [_conditions(usage, level, len(levels)), *_findings(pool, ratings), *bounds, *doubts]
+
+    weakness = flexible = None
+    if chosen := next((each for each in [*pool, *ratings] if each.speculates), None):
+        speeds = {
+            batch: {key: one.speedup for key, one in rate(each, _usage(each, wishes)).items()}
+            for batch, each in levels.items()
+            if batch and chosen in pool
+        }
+        flexible, said = for_varying_load(speeds, chosen)
+        yields = _tokens_per_step(ratings[chosen])
+        weakness = find_weakness(yields, usage) if yields.keys() == usage.streams.keys() else None
+        reasons += [*said, *weakness_reasons(weakness, chosen)]
+
+    predictions = [
+        {
+            "setting": setting.label,
+            "speculative": setting.to_config(),
+            "gain": round(rating.speedup, 4),
+            "measured": rating.measured,
+        }
+        for setting, rating in ratings.items()
+    ]
+    summary = _summary(pool, speedup, ratings, bool(doubts))
+    return Advice(pool, not doubts, summary, reasons, speedup, predictions, weakness, flexible)
+
+
+def rate(points: Sequence[Point], usage: Usage) -> dict[Setting, Rating]:
+    """Every setting that the points span, and plain, the fastest first."""
+    curves: dict[Setting, dict[tuple[str, str], list[Point]]] = {Setting(): {}}
+    for point in points:
+        curve = curves.setdefault(family(point.setting), {})
+        curve.setdefault((point.workload, point.dataset), []).append(point)
+    found: dict[Setting, list[Point]] = {Setting(): []}
+    for drafter, by_data in curves.items():
+        for length in _lengths(drafter, [point for each in by_data.values() for point in each]):
+            for point in filter(None, (at_length(each, length) for each in by_data.values())):
+                found.setdefault(point.setting, []).append(point)
+    data = list(dict.fromkeys((point.workload, point.dataset) for point in points))
+    ratings = {setting: _rating(setting, own, data, usage) for setting, own in found.items()}
+    return dict(sorted(ratings.items(), key=lambda entry: -entry[1].speedup))
+
+
+def _lengths(drafter: Setting, points: Sequence[Point]) -> list[int]:
+    measured = {point.setting.length for point in points}
+    if not measured or 0 in measured or varies_with_load(drafter):
+        return sorted(measured)
+    usual = usual_lengths(drafter) if drafts_a_block(drafter) else range(max(measured))
+    return sorted(measured | set(usual))
+
+
+def _rating(
+    setting: Setting, points: list[Point], data: list[tuple[str, str]], usage: Usage
+) -> Rating:
+    """A data set that a setting lacks is taken to be as bad as its worst."""
+    known = {(point.workload, point.dataset): point.speedup for point in points}
+    worst = min(known.values()) if setting.speculates else 1.0
+    speedups = {
+        name: harmonic_mean([known.get(key, worst) for key in data if key[0] == name])
+        for name in usage.streams
+    }
+    weights = [stream.share * stream.output_tokens for stream in usage.streams.values()]
+    complete = len(known) == len(data) or not setting.speculates
+    return Rating(points, speedups, harmonic_mean(list(speedups.values()), weights), complete)
+
+
+def _level(levels: Mapping[int | None, list[Point]], wanted: float | None) -> int | None:
+    """The concurrency to advise for. A sweep that was cut short has fewer settings at some."""
+    if wanted:
+        return min(levels, key=lambda level: abs(log(level / wanted)) if level else inf)
+    return max(levels, key=lambda at: (len({each.setting for each in levels[at]}), at or 0))
+
+
+def _usage(points: Sequence[Point], wishes: Wishes) -> Usage:
+    outputs: dict[str, list[float]] = {}
+    for point in points:
+        outputs.setdefault(point.workload, []).append(point.output_tokens or 0.0)
+    known = all(all(each) for each in outputs.values())
+    streams = {
+        name: Stream(wishes.mix[name] if wishes.mix else 1.0, 0.0, fmean(each) if known else 1.0)
+        for name, each in outputs.items()
+    }
+    return Usage(_BUSY * wishes.engines, streams)
+
+
+def _within_bounds(
+    ratings: Mapping[Setting, Rating], wishes: Wishes, concurrency: float
+) -> tuple[list[Setting], list[str]]:
+    """The settings that the KV cache and the ceilings allow, or else the nearest to that."""
+    needed, reasons = concurrency * (wishes.context or 0), []
+    enough = min(needed, max(rating.kv_tokens for rating in ratings.values()))
+    roomy = [setting for setting, rating in ratings.items() if rating.kv_tokens >= enough]
+    if (fastest := next(iter(ratings))) not in roomy:
+        reasons.append(
+            f"{fastest.label} would be faster, but its drafter leaves KV memory for "
+            f"{ratings[fastest].kv_tokens:,.0f} tokens, and {needed:,.0f} are needed."
+        )
+    # Where the sweep has times, a setting without any can't be shown to meet a ceiling.
+    timed = [each for each in roomy if any(point.per_token for point in ratings[each].points)]
+    roomy = timed if timed and wishes.ceilings != Ceilings() else roomy
+    least = min(ratings[setting].excess(wishes.ceilings) for setting in roomy)
+    allowed = [setting for setting in roomy if ratings[setting].excess(wishes.ceilings) == least]
+    return allowed, reasons + ceiling_reasons(None if roomy[0] in allowed else roomy[0], least)
+
+
+def _choose(
+    ratings: Mapping[Setting, Rating], usage: Usage, wishes: Wishes
+) -> tuple[list[Setting], float]:
+    """Engines are taken to be kept busy, each making its measured speedup on each workload."""
+    best, rating = next(iter(ratings.items()))
+    uniform = [best] * wishes.engines
+    busy = {setting: Performance(each.speedups, 1e-3, 1.0) for setting, each in ratings.items()}
+    forecaster = Forecaster(busy, usage, Ceilings())
+    mixed = best_pool(forecaster, uniform, ratings)
+    ratio = forecaster.one(mixed).tokens_per_second / forecaster.one(uniform).tokens_per_second
+    if ratio < 1 + wishes.min_gain:
+        return uniform, rating.speedup
+    return list(Counter(dict(Counter(mixed).most_common())).elements()), rating.speedup * ratio
+
+
+def _tokens_per_step(rating: Rating) -> dict[str, float]:
+    found: dict[str, list[float]] = {}
+    for point in rating.points:
+        if point.tokens_per_step:
+            found.setdefault(point.workload, []).append(point.tokens_per_step)
+    return {name: harmonic_mean(each) for name, each in found.items()}
+
+
+def _summary(
+    pool: list[Setting], speedup: float, ratings: Mapping[Setting, Rating], unsure: bool
+) -> str:
+    if len(ratings) == 1:
+        return "Not enough evidence: the sweep has only its plain baseline."
+    if not any(setting.speculates for setting in pool):
+        return f"{instruction(pool)}: no setting that fits beats a plain engine."
+    hedge = "perhaps" if unsure else "about"
+    return f"{instruction(pool)}, for {hedge} {speedup:.2f}× the throughput of no speculation."
+
+
+def _conditions(usage: Usage, level: int | None, levels: int) -> str:
+    total = sum(stream.share for stream in usage.streams.values())
+    mix = ", ".join(f"{stream.share / total:.0%} {name}" for name, stream in usage.streams.items())
+    if level is None:
+        return f"This is for {mix}, at the sweep's load, which the file does not state."
+    other = " For another load, give --concurrency." if levels > 1 else ""
+    return f"This is for {mix}, at a concurrency of {level} on each engine.{other}"
+
+
+def _findings(pool: list[Setting], ratings: Mapping[Setting, Rating]) -> list[str]:
+    found = []
+    for setting in dict.fromkeys(each for each in pool if each.speculates):
+        figures = ", ".join(f"{s:.2f}× on {name}" for name, s in ratings[setting].speedups.items())
+        verb = "gave" if ratings[setting].measured else "is predicted to give"
+        found.append(f"{setting.label} {verb} {figures}.")
+        lengths = [each.length for each in ratings if family(each) == family(setting)]
+        if len(lengths) > 1 and setting.length == max(lengths) < max(usual_lengths(setting)):
+            found.append(
+                f"{setting.label} is the longest that was run. A longer one may do better."
+            )
+    others = [f"{s.label} {each.speedup:.2f}×" for s, each in ratings.items() if s not in pool]
+    if others:
+        found.append(f"The best of the others: {', '.join(others[:3])}.")
+    if len(set(pool)) > 1:
+        found.append("The mixed pool pays because each workload can go where it does best.")
+    return found
+
+
+def _doubts(pool: list[Setting], ratings: Mapping[Setting, Rating], wishes: Wishes) -> list[str]:
+    doubts = ["Sweep at least one speculative setting."] if len(ratings) == 1 else []
+    leaders = dict.fromkeys([*pool, *[each for each in ratings if each.speculates][:1]])
+    for setting in (each for each in leaders if each.speculates):
+        rating, label = ratings[setting], setting.label
+        if not rating.measured and setting in pool:
+            doubts.append(f"{label} was not run, so confirm it with a sweep or a trial.")
+        if setting.length and sum(family(each) == family(setting) for each in ratings) == 1:
+            doubts.append(f"Only one length of {setting.method} was run. Two predict the rest.")
+        error = fmean(point.speedup_error or 0.0 for point in rating.points)
+        if abs(rating.speedup - 1) < max(error, wishes.min_gain):
+            doubts.append(f"{label} is within the sweep's noise of a plain engine.")
+        flags = sorted({flag for point in rating.points for flag in point.flags})
+        if flags and setting in pool:
+            doubts.append(f"The sweep flagged {label}: {', '.join(flags)}. See its report.")
+    if partial := [setting.label for setting, each in ratings.items() if not each.complete]:
+        doubts.append(f"Some data sets are missing for {', '.join(partial[:5])}.")
+    timed = any(point.per_token for rating in ratings.values() for point in rating.points)
+    if wishes.ceilings != Ceilings() and not timed:
+        doubts.append("The file has no times, so the ceilings on latency could not be checked.")
+    return doubts
