@@ -29,6 +29,7 @@ from loadtests.load import figures
 from loadtests.load.endpoint import Endpoint, Result
 from loadtests.load.options import add_options, read_habits
 
+_FINISH = "finish"  # from the master to its workers
 _PAUSE = 0.5  # seconds after a failure, so that a dead endpoint is not hammered
 
 
@@ -67,6 +68,8 @@ class OpenAIUser(locust.User):
 
 def _on_init(environment: Environment, **_: Any) -> None:
     """Headless, prepare now: `--run-time` is already counting when the test starts."""
+    if isinstance(runner := environment.runner, WorkerRunner):
+        runner.register_message(_FINISH, lambda **_: runner.stop(), concurrent=True)
     if not _gets_options_late(environment):
         if not _prepare(environment):
             sys.exit(2)
@@ -87,6 +90,8 @@ def _prepare(environment: Environment) -> bool:
     assert environment.parsed_options
     try:
         OpenAIUser.habits = _find_habits(environment.host, environment.parsed_options)
+        if OpenAIUser.habits.simulated:
+            environment.profile = "SIMULATED"  # heads the HTML report
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         OpenAIUser.habits = None
@@ -112,10 +117,12 @@ def _on_stop(environment: Environment, **_: Any) -> None:
     if OpenAIUser.stopped:
         return
     OpenAIUser.stopped = time.time()
-    if isinstance(environment.runner, MasterRunner):
+    if isinstance(runner := environment.runner, MasterRunner):
         # A master that quits does not wait for its workers, and would lose their last requests.
-        environment.runner.stop()
-        time.sleep(WORKER_REPORT_INTERVAL)
+        runner.send_message(_FINISH)
+        deadline = time.time() + environment.stop_timeout + 2 * WORKER_REPORT_INTERVAL
+        while runner.user_count and time.time() < deadline:
+            time.sleep(0.1)
 
 
 def _judge(environment: Environment, **_: Any) -> None:
@@ -135,7 +142,7 @@ def _judge(environment: Environment, **_: Any) -> None:
         f"\n{seconds:.0f} s against {environment.host}{note}\n\n{figures.table(groups, seconds)}\n"
     )
     for error in stats.errors.values():
-        print(f"{error.occurrences} × {error.name}: {error.error}")
+        print(f"{error.occurrences} of {error.name}: {error.error}")
     print("\n".join(f"FAILED: {breach}" for breach in breaches) or "PASSED", flush=True)
     environment.process_exit_code = 1 if breaches else 0
 

@@ -2,16 +2,18 @@
 
     python -m loadtests.routing_http
 
-Each run has new engines and a new gateway, which starts with no estimates. The figures are in
-simulated seconds. `in engines` is the share of the users' requests that were inside an engine: near
-100%, neither a gateway nor this machine's CPU held them up.
+In a round all the gateways run side by side, so that they meet the same noise. Each starts with no
+estimates, and has engines and users of its own. `in engines` is the share of the users' requests
+that were inside an engine: near 100%, neither a gateway nor this machine's CPU held them up. Exits
+with 1 if it was lower; a larger --time-scale cures that.
 """
 
 import argparse
 import asyncio
 import contextlib
+import sys
 import time
-from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -29,9 +31,11 @@ from loadtests.peers import Proxy, proxy
 from policies.workloads import MATH
 
 _ENGINES = 4
-_SAMPLE_INTERVAL = 0.05  # seconds
+_SAMPLE_INTERVAL = 0.1  # seconds
+_STAGGER = 0.7  # seconds between starts, which take most of a core
+_LEAST_IN_ENGINES = 0.97
 _ALWAYS_BALANCE = ("--balance-abs-threshold", "0", "--balance-rel-threshold", "1.0")
-_POLL_OFTEN = ("--load-monitor-interval", "1")  # its least, since time runs fast here
+_POLL_OFTEN = ("--load-monitor-interval", "1")  # seconds; by default, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,15 +129,24 @@ def table(runs: dict[str, list[Run]]) -> str:
     return "\n".join(lines)
 
 
-async def compare(flags: argparse.Namespace) -> None:
+def _run_in_process(name: str, delay: float, flags: argparse.Namespace, seed: int) -> Run:
+    time.sleep(delay)
+    return uvloop.run(run_once(CONTENDERS[name], flags, seed))
+
+
+def compare(flags: argparse.Namespace) -> dict[str, list[Run]]:
     names = [name for name in CONTENDERS if name in (BASELINE, *(flags.only or CONTENDERS))]
-    runs: dict[str, list[Run]] = defaultdict(list)
-    for seed in range(flags.rounds):
-        for name in names[::-1] if seed % 2 else names:
-            runs[name].append(await run_once(CONTENDERS[name], flags, seed))
-            print(f"round {seed + 1}, {name}: {runs[name][-1].speed:,.0f}", flush=True)
-    print(f"\nSIMULATED: {flags.target}, {flags.users} users. CPU is in shares of one core.\n")
-    print(table(runs))
+    runs: dict[str, list[Run]] = {name: [] for name in names}
+    with ProcessPoolExecutor(len(names)) as processes:
+        for seed in range(flags.rounds):
+            order = names[::-1] if seed % 2 else names
+            delays = [_STAGGER * place for place in range(len(order))]
+            done = processes.map(partial(_run_in_process, flags=flags, seed=seed), order, delays)
+            for name, run in zip(order, done, strict=True):
+                runs[name].append(run)
+                held = f"{run.in_engines:.1%} in engines"
+                print(f"round {seed + 1}, {name}: {run.speed:,.0f}, {held}", flush=True)
+    return runs
 
 
 def main() -> None:
@@ -143,11 +156,16 @@ def main() -> None:
     add("--users", type=int, default=128)
     add("--rounds", type=int, default=3)
     add("--warm-up", type=float, default=20, help="simulated seconds")
-    add("--seconds", type=float, default=30, help="simulated seconds that are measured")
-    add("--time-scale", type=float, default=0.25, help="real seconds for each simulated one")
+    add("--seconds", type=float, default=40, help="simulated seconds that are measured")
+    add("--time-scale", type=float, default=1.0, help="real seconds for each simulated one")
     add("--streamed", type=float, default=0.1, help="share of requests; streams cost most CPU")
     add("--only", action="append", choices=CONTENDERS, metavar="NAME", help="repeat for each")
-    uvloop.run(compare(parser.parse_args()))
+    flags = parser.parse_args()
+    runs = compare(flags)
+    print(f"\nSIMULATED: {flags.target}, {flags.users} users. CPU is in shares of one core.\n")
+    print(table(runs))
+    if any(run.in_engines < _LEAST_IN_ENGINES for own in runs.values() for run in own):
+        sys.exit("Requests were held up outside the engines, so this does not compare routing.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ class Habits:
     model: str
     mix: Mapping[str, float] = field(default_factory=lambda: dict.fromkeys(WORKLOADS, 1.0))
     draw: Callable[[str, Random], Row] = draw_prompt
-    streamed: float = 0.5  # share of requests
+    streamed: float = 0.5  # share of conversations
     multi_turn: float = 0.25  # share of conversations
     turns: int = 3  # in such a conversation
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for fields that a prompt lacks

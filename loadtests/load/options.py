@@ -22,7 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--model", default="", help="By default, the first that the endpoint lists.")
     add("--mix", default="", help="Weights, like math=1,code=3. By default, as the prompts come.")
     add("--prompts", default="", metavar="FILE", help="JSON Lines, in place of the built-in set.")
-    add("--streamed", type=share, default=_DEFAULTS.streamed, help="Share of requests.")
+    add("--streamed", type=share, default=_DEFAULTS.streamed, help="Of conversations.")
     add("--multi-turn", type=share, default=_DEFAULTS.multi_turn, help="Share of conversations.")
     add("--turns", type=_number(int, 1), default=_DEFAULTS.turns, help="In such a conversation.")
     add("--max-tokens", type=_number(int, 1), default=512, help="Where a prompt sets no limit.")

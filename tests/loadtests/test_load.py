@@ -40,6 +40,7 @@ async def test_it_passes_against_the_demo_and_writes_the_report(loadtest, tmp_pa
     for name in ("math", "code", "chat", "tool_use", "sim-2"):
         assert re.search(rf"^\w+ {name} +[1-9][\d,]* +0 ", output, re.M), output
     report = (tmp_path / "results/loadtest.html").read_text()
+    assert "SIMULATED" in report
     assert "first token (ms)" in report
     assert "math @ sim-" in report
 
