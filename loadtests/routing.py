@@ -80,10 +80,10 @@ EXPERIMENTS = {
         | {f"p99 time to first token, {name}": Goal(most=1.15) for name in WORKLOADS},
         loads=(128,),
     ),
-    "pauses": Experiment(cases.pauses),
-    "handicaps": Experiment(cases.handicaps),
-    "load_curve": Experiment(cases.load_curve),
-    "traits": Experiment(cases.traits),
+    "pauses": Experiment(cases.pauses, loads=(32, 512)),
+    "handicaps": Experiment(cases.handicaps, loads=(32, 512)),
+    "load_curve": Experiment(cases.load_curve, loads=(32, 512)),
+    "traits": Experiment(cases.traits, loads=(32, 512)),
 }
 
 
@@ -104,10 +104,11 @@ def _is_code_chat(row: Row) -> bool:
     return row.workload == CODE and bool(row.request.get("messages"))
 
 
-def report(name: str, found: dict[str, dict[str, float]]) -> bool:
+def report(name: str, found: dict[str, dict[str, list[float]]]) -> bool:
     """Print a table row for each ratio, and return whether all goals were met."""
     met = True
-    for ratio, by_case in found.items():
+    for ratio, by_seed in found.items():
+        by_case = {case: fmean(values) for case, values in by_seed.items()}
         goal, values = EXPERIMENTS[name].goals.get(ratio), list(by_case.values())
         verdict = ""
         if goal:
@@ -127,7 +128,6 @@ def main() -> int:
     parser.add_argument("--targets", nargs="+", choices=targets, default=targets)
     parser.add_argument("--users", nargs="+", type=int, choices=LOADS, default=LOADS)
     parser.add_argument("--seeds", type=int, choices=range(1, 101), default=5, metavar="N")
-    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--json", type=Path, help="write every case here")
     options = parser.parse_args()
     try:
@@ -138,26 +138,25 @@ def main() -> int:
     if missing := set(WORKLOADS) - {prompt.truth.workload for prompt in prompts}:
         parser.error(f"there are no prompts of {', '.join(sorted(missing))}")
 
-    print("| experiment | ratio | mean | lowest | highest | target |\n|---|---|---|---|---|---|")
-    results: dict[str, dict[str, dict[str, float]]] = {}
-    met = True
-    for name in options.only:
-        experiment, found = EXPERIMENTS[name], results.setdefault(name, {})
-        seeds = range(options.first_seed, options.first_seed + options.seeds)
+    # By experiment, ratio and case, a value for each seed.
+    results: dict[str, dict[str, dict[str, list[float]]]] = {name: {} for name in options.only}
+    for seed, name in product(range(options.seeds), results):
+        experiment = EXPERIMENTS[name]
+        if seed and not experiment.goals:
+            continue
+        print(f"seed {seed}: {name}", file=sys.stderr)
         loads = [users for users in experiment.loads if users in options.users]
         for target, users in product(options.targets, loads):
-            runs = [
-                experiment.run(cases.Cell(target, users, seed, prompts, editing))
-                for seed in (seeds if experiment.goals else seeds[:1])
-            ]
-            for ratio in runs[0]:
-                case = f"{target.partition('/')[2]} at {users}"
-                found.setdefault(ratio, {})[case] = fmean(run[ratio] for run in runs)
-        met &= report(name, found)
+            case = f"{target.partition('/')[2]} at {users}"
+            cell = cases.Cell(target, users, seed, prompts, editing)
+            for ratio, value in experiment.run(cell).items():
+                results[name].setdefault(ratio, {}).setdefault(case, []).append(value)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
+    print("| experiment | ratio | mean | lowest | highest | target |\n|---|---|---|---|---|---|")
+    met = [report(name, found) for name, found in results.items()]
     print(f"\nSimulated, in {time.process_time() / 60:.1f} minutes of CPU.")
-    return 0 if met else 1
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

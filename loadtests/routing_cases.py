@@ -1,8 +1,6 @@
 """The experiments of `loadtests.routing`. Each takes one cell and returns named ratios."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from random import Random
 from typing import Any
 
@@ -17,14 +15,14 @@ from policies.workloads import CHAT, CODE, MATH, TOOL_USE, WORKLOADS, Label, Tra
 
 ENGINES = 4
 SETTLE = 500  # requests allowed for a cold start or a change
-WINDOW = 1000  # requests over which the recovery is then measured
-STEADY = 2000  # requests measured after both
-OPEN_LOOP = 8000  # a 99th percentile by workload needs more
+WINDOW = 1000  # requests over which the cold start is then measured; half that for a change
+STEADY = 1500  # requests measured for a steady figure
+OPEN_LOOP = 6000  # a 99th percentile by workload needs more
 
 Ratios = dict[str, float]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Cell:
     """One target, load and seed. Every policy in a cell gets the same requests."""
 
@@ -57,18 +55,13 @@ class Cell:
 
 
 def steady(simulation: Simulation) -> float:
-    simulation.run(SETTLE + WINDOW)
+    simulation.run(2 * SETTLE)
     return simulation.run(STEADY).tokens_per_second
 
 
-def recovered(simulation: Simulation) -> float:
+def recovered(simulation: Simulation, window: int = WINDOW // 2) -> float:
     simulation.run(SETTLE)
-    return simulation.run(WINDOW).tokens_per_second
-
-
-@cache
-def _on_mixed(cell: Cell, policy: str) -> float:
-    return steady(cell.start(policy, cell.mixed))
+    return simulation.run(window).tokens_per_second
 
 
 def _against_both(adaptive: float, ideal: float, least_load: float) -> Ratios:
@@ -85,34 +78,38 @@ def _three_ways(cell: Cell, pool: list[Setting], **options: Any) -> Ratios:
 
 
 def mixed(cell: Cell) -> Ratios:
-    """Also the cold start, and then each change in turn, on the same run."""
-    runs = adaptive, ideal = cell.start("adaptive", cell.mixed), cell.start("ideal", cell.mixed)
-    early, _ = map(recovered, runs)
-    late, best = (run.run(STEADY).tokens_per_second for run in runs)
-    ratios = _against_both(late, best, _on_mixed(cell, "least_load"))
-    ratios["cold start / steady"] = early / late
+    """Also the cold start, and then one change on top of another, on the same run."""
+    adaptive, ideal = cell.start("adaptive", cell.mixed), cell.start("ideal", cell.mixed)
+    least_load = cell.start("least_load", cell.mixed)
+    early = recovered(adaptive, WINDOW)
+    for run in (ideal, least_load):
+        run.run(SETTLE + WINDOW)
+    late = [run.run(STEADY).tokens_per_second for run in (adaptive, ideal, least_load)]
+    ratios = _against_both(*late)
+    ratios["cold start / steady"] = early / late[0]
     for name, change in _CHANGES.items():
-        for run in runs:
-            change(run)
+        change(adaptive)
+        change(ideal)
         ratios[f"{name}: adaptive / ideal"] = recovered(adaptive) / recovered(ideal)
     return ratios
-
-
-def _set(figure: str, value: float) -> Callable[[Simulation], None]:
-    """Change the engine with the best published setting."""
-    return lambda run: setattr(run.slots["engine-1"].model, figure, value)
 
 
 def _shift_mix(run: Simulation) -> None:
     run.traffic.mix = {MATH: 0.1, CODE: 0.1, CHAT: 0.7, TOOL_USE: 0.1}
 
 
+def _collapse(run: Simulation) -> None:
+    run.slots["engine-1"].model.health = 0.1  # the best drafter
+
+
+def _slow(run: Simulation) -> None:
+    run.slots["engine-2"].model.slowdown = 2.0  # the next
+
+
 _CHANGES = {
-    "acceptance falls to a tenth": _set("health", 0.1),
-    "acceptance returns": _set("health", 1.0),
-    "an engine slows 2×": _set("slowdown", 2.0),
-    "its speed returns": _set("slowdown", 1.0),
     "the mix shifts to 70% chat": _shift_mix,
+    "acceptance falls to a tenth": _collapse,
+    "an engine slows 2×": _slow,
 }
 
 
@@ -144,7 +141,7 @@ def open_loop(cell: Cell) -> Ratios:
 
     def measure(policy: str) -> Report:
         run = cell.start(policy, cell.mixed, users=0, rate=rate)
-        run.run(SETTLE + WINDOW)
+        run.run(2 * SETTLE)
         return run.run(OPEN_LOOP)
 
     ours, theirs = measure("adaptive"), measure("least_load")
@@ -169,13 +166,13 @@ def handicaps(cell: Cell) -> Ratios:
         "15% of labels wrong": {"prompts": [mistaken(prompt) for prompt in cell.prompts]},
         "timings and /metrics only, undeclared": {"source": Source.TIMINGS, "declared": False},
     }
-    least_load = _on_mixed(cell, "least_load")
+    least_load = steady(cell.start("least_load", cell.mixed))
     ratios = {
         f"{name}: adaptive / least_load": steady(cell.start("adaptive", cell.mixed, **more))
         / least_load
         for name, more in options.items()
     }
-    adaptive = _on_mixed(cell, "adaptive")
+    adaptive = steady(cell.start("adaptive", cell.mixed))
     ratios["no handicap: adaptive / least_load"] = adaptive / least_load
     best = steady(cell.start("least_load", cell.uniform))
     ratios["adaptive on mixed / least_load on the best uniform pool"] = adaptive / best

@@ -13,6 +13,7 @@ from policies.members import MEASURED, Member
 from policies.observations import Price
 from policies.requests import Request
 
+_WAITING_PENALTY = 2.0  # times the request's own decoding; about the most that drafters gain
 _new = tuple.__new__  # skips the slow constructor that NamedTuple generates
 
 
@@ -58,7 +59,9 @@ def price(
     if waiting > 0:
         queue = waiting * (member.mean_steps or steps) * step / batch
         if shared:
-            delay = waiting * decode / batch  # it holds a slot while others wait for one
+            # It holds a slot that others wait for. And waiting makes no tokens, so a slot that is
+            # free on a slower engine comes first.
+            delay = decode * (waiting / batch + min(waiting / 2, _WAITING_PENALTY))
     if shared and batch > sequences:
         delay += (batch - sequences) * (steps * slope * pace + prefill)
     cost = queue + prefill + decode + delay

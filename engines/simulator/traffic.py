@@ -41,6 +41,7 @@ class Session:
     id: int = 0
     turns_left: int = 0
     prompt: Prompt | None = None
+    rng: Random | None = None  # its own, so that it goes the same way under every policy
     tokens: int = 0
     prefixes: list[tuple[int, int]] = field(default_factory=list)
 
@@ -63,7 +64,7 @@ class Traffic:
         self.mix = mix or dict.fromkeys(self._prompts, 1.0)
         self.median_output, self.output_spread = median_output, output_spread
         self.conversations = conversations
-        self._rng, self._prompt_rng = Random(seed), Random(f"prompts {seed}")
+        self._rng = Random(f"traffic {seed}")  # unrelated to any other use of the seed
         self._ids = count(1)
 
     @property
@@ -82,25 +83,25 @@ class Traffic:
 
     def next(self, model: str, session: Session) -> tuple[Request, Job]:
         """The user's next request, as the gateway sees it and as it truly is."""
-        rng, number = self._rng, next(self._ids)
-        output = rng.lognormvariate(log(self.median_output), self.output_spread)
-        output = min(max(round(output), 1), _LONGEST_OUTPUT)
+        number = next(self._ids)
         prefixes: Prefixes = ()
         if self.conversations:
             prompt = self._take_turn(self.conversations, session, number)
             tokens, prefixes = session.tokens, tuple(session.prefixes)
-            session.tokens += output
         else:
             prompt, session.id = self._draw_prompt(), number
             tokens = prompt.tokens
+        rng = session.rng or self._rng
+        output = rng.lognormvariate(log(self.median_output), self.output_spread)
+        output = min(max(round(output), 1), _LONGEST_OUTPUT)
+        session.tokens += output
         guess = prompt.guess
         seen = prefixes if len(prefixes) <= 6 else prefixes[:2] + prefixes[-4:]  # as measured
         request = Request(str(number), model, guess.workload, guess.traits, tokens, prefixes=seen)
         return request, Job(prompt.truth, tokens, output, prefixes, rng.getrandbits(30))
 
     def _draw_prompt(self) -> Prompt:
-        # A stream of its own, so that the nth conversation is the same under every policy.
-        draw = self._prompt_rng.random
+        draw = self._rng.random
         group = self._groups[bisect(self._limits, draw() * self._limits[-1])]
         return group[int(draw() * len(group))]
 
@@ -109,6 +110,7 @@ class Traffic:
             # A user's first conversation is cut short at random, so that users are not in step.
             turns = shape.turns if session.prompt else 1 + number % shape.turns
             session.id, session.turns_left, session.prompt = number, turns, self._draw_prompt()
+            session.rng = Random(self._rng.getrandbits(30))
             session.prefixes = [(0, shape.system_tokens)]
             session.tokens = shape.system_tokens + session.prompt.tokens
         session.turns_left -= 1

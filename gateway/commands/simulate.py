@@ -1,7 +1,6 @@
 """`draftgate simulate`"""
 
 import json
-from math import isnan
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -69,8 +68,6 @@ def simulate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Compare routing policies on simulated MI300X engines, in virtual time."""
-    if isnan(load_curve) or isnan(rate or 0):  # NaN passes typer's range check
-        raise UsageError("--load-curve and --rate must be numbers")
     model = find_target(target).model
     settings = _parse_pool(model, pool) if pool is not None else pools.mixed(model, 4)
     names = list(dict.fromkeys(map(_parse_policy, policy or _COMPARED)))

@@ -1,0 +1,121 @@
+"""The router on the simulator: a small seeded version of `loadtests.routing`, and harder pools."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from engines.simulator import pools
+from engines.simulator.assumptions import DEFAULT
+from engines.simulator.simulation import Simulation
+from engines.simulator.traffic import Prompt, Traffic, typical_prompts
+from loadtests import routing_cases as cases
+from loadtests.routing import EXPERIMENTS
+from policies.requests import Source
+from policies.settings import Setting
+from policies.workloads import CHAT, CODE, WORKLOADS, Label, Traits
+
+GEMMA, QWEN = "google/gemma-4-26B-A4B-it", "Qwen/Qwen3-8B"
+MIXED = pools.mixed(GEMMA, 4)
+
+
+def speed(policy, pool, **options):
+    run = Simulation(GEMMA, pool, policy=policy, learning=policy == "adaptive", **options)
+    run.run(800)
+    return run.run(1200).tokens_per_second, run
+
+
+def describe(run, name):
+    return run.router.describe(run.slots[name].engine, WORKLOADS, run.now)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "users"),
+    [
+        ("mixed", GEMMA, 32),
+        ("drafters", QWEN, 512),
+        ("uniform", QWEN, 8),
+        ("conversations", GEMMA, 128),
+        ("open_loop", QWEN, 128),
+    ],
+)
+def test_one_cell_of_each_experiment_meets_its_goals(name, target, users):
+    experiment = EXPERIMENTS[name]
+    ratios = experiment.run(cases.Cell(target, users, 0, typical_prompts(), []))
+    goals = experiment.goals.items()
+    assert {ratio: ratios[ratio] for ratio, goal in goals if not goal.met_by([ratios[ratio]])} == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "declared", "shown"),
+    [(Source.CHUNKS, True, "stream_chunks"), (Source.TIMINGS, False, "engine_metrics")],
+)
+def test_it_routes_and_measures_well_without_per_request_metrics(source, declared, shown):
+    adaptive, run = speed("adaptive", MIXED, users=64, source=source, declared=declared)
+    assert adaptive > 0.97 * speed("ideal", MIXED, users=64)[0]
+    state, truth = describe(run, "engine-1"), run.slots["engine-1"].model.profile
+    assert state["source"] == shown
+    for workload, figures in state["workloads"].items():
+        expected = truth.tokens_per_step(Label(workload))
+        assert figures["tokens_per_step"] == pytest.approx(expected, rel=0.12)
+
+
+@pytest.mark.parametrize("source", [Source.REPLY, Source.TIMINGS])
+@pytest.mark.parametrize(
+    ("figure", "value", "warning"), [("health", 0.1, "collapsed"), ("slowdown", 2.0, "as long")]
+)
+def test_one_of_four_equal_engines_is_warned_of_shunned_and_taken_back(
+    figure, value, warning, source
+):
+    _, run = speed("adaptive", pools.uniform(GEMMA, 4), users=32, source=source)
+    assert not any(describe(run, name)["warnings"] for name in run.slots)
+    setattr(run.slots["engine-2"].model, figure, value)
+    run.run(400)
+    assert run.run(400).weights().get("engine-2", 0) < 0.05
+    warned = {name: " ".join(describe(run, name)["warnings"]) for name in run.slots}
+    assert warning in warned.pop("engine-2")
+    assert not any(warned.values())
+    setattr(run.slots["engine-2"].model, figure, 1.0)
+    run.run(1200)
+    assert run.run(400).weights()["engine-2"] > 0.15
+    assert not describe(run, "engine-2")["warnings"]
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_length_schedule_is_learned_by_load_and_not_taken_for_a_collapse(declared):
+    schedule = {"num_speculative_tokens_per_batch_size": [[1, 16, 7], [17, 512, 1]]}
+    setting = Setting("dflash", 7, options=json.dumps(schedule))
+    run, warnings = Simulation(GEMMA, [setting], declared=declared), []
+    run.every(1, lambda: warnings.extend(run.router.members["engine-0"].warnings))
+    for users in (4, 64):
+        run.set_users(users)
+        run.run(500)
+    estimates = run.router.members["engine-0"].estimates
+    low, high = (estimates.at(b).acceptance.workloads[CODE].tokens_per_step for b in (4, 64))
+    assert low > 4 and high < 2.3
+    assert not warnings
+
+
+@pytest.mark.parametrize("limit", [{"batch_limit": 24}, {"kv_capacity": 15_000}])
+def test_a_full_engine_is_recognised_and_its_queue_is_priced(limit):
+    options = {"users": 110, "assumptions": replace(DEFAULT, **limit)}
+    adaptive, run = speed("adaptive", MIXED, **options)
+    assert adaptive > speed("least_load", MIXED, **options)[0]
+    assert any(cost["queue"] for one in run.router.recent(200) for cost in one["costs"])
+
+
+def test_a_shortlist_routes_64_engines_nearly_as_well_as_pricing_them_all():
+    adaptive, run = speed("adaptive", MIXED * 16, users=256)
+    assert adaptive > 0.96 * speed("ideal", MIXED * 16, users=256)[0]
+    assert max(len(one["costs"]) for one in run.router.recent(200)) <= 9
+
+
+def test_the_copies_trait_sends_edits_and_only_edits_to_ngram():
+    labels = [Label(CODE), Label(CODE, Traits.COPIES), Label(CHAT)]
+    traffic = Traffic([Prompt(label, label, 200) for label in labels])
+    pool = [Setting("ngram", 8), Setting("eagle3", 3)]
+    _, run = speed("adaptive", pool, users=16, traffic=traffic)
+    code = [one for one in run.router.recent(500) if one["workload"] == CODE]
+    on_ngram = [one["traits"] == ["copies"] for one in code if one["engine"] == "engine-0"]
+    assert len(on_ngram) > 0.4 * len(code)
+    assert sum(on_ngram) > 0.95 * len(on_ngram)
