@@ -164,7 +164,7 @@ class _Tables:
         dense = np.hstack([embedded - centre, np.ones((len(rows), 1))], dtype=np.float32)
         offsets = self.score(texts)[:, columns]
         found = _regress(own, dense, offsets, classes, shares)
-        self._table[np.ix_(used, columns)] += found[: len(used)] * freedom[:, None]
+        self._table[used[:, None], columns] += found[: len(used)] * freedom[:, None]
         head = found[len(used) : -1] * self._embedding_freedom[:, None]
         self._table[:vocabulary, columns] += self._embeddings @ head
         self._bias[columns] += found[-1] - centre @ found[len(used) : -1]

@@ -14,6 +14,7 @@ EXCERPT = 1536  # characters kept of one text
 _FIRST_TURNS = 4  # searched for the system prompt
 _LAST_TURNS = 8  # searched for the latest exchange
 _PARTS = 8  # read of one turn's content, half from each end
+_ROLE = 16  # characters; more than any role has
 
 _SYSTEM_ROLES = ("system", "developer")
 _RESULT_ROLES = ("tool", "function")
@@ -65,7 +66,7 @@ def _offers_tools(request: Mapping[str, Any]) -> bool:
 
 
 def _is_tool_result(turn: dict[str, Any]) -> bool:
-    if turn.get("role") in _RESULT_ROLES or turn.get("type") in _RESULT_TYPES:
+    if _role(turn) in _RESULT_ROLES or turn.get("type") in _RESULT_TYPES:
         return True
     content = turn.get("content")
     return isinstance(content, list) and any(
@@ -77,7 +78,7 @@ def _system_prompt(turns: list[Any]) -> str:
     texts = [
         _text(turn.get("content"))
         for turn in turns
-        if isinstance(turn, dict) and turn.get("role") in _SYSTEM_ROLES
+        if isinstance(turn, dict) and _role(turn) in _SYSTEM_ROLES
     ]
     return excerpt("\n".join(texts))
 
@@ -85,7 +86,7 @@ def _system_prompt(turns: list[Any]) -> str:
 def _latest_exchange(turns: list[dict[str, Any]]) -> tuple[str, str]:
     latest = reply = ""
     for turn in reversed(turns):
-        role = turn.get("role")
+        role = _role(turn)
         if role == "user" and not latest:
             latest = _text(turn.get("content"))
         elif role == "assistant" and latest and not reply:
@@ -93,6 +94,11 @@ def _latest_exchange(turns: list[dict[str, Any]]) -> tuple[str, str]:
         elif role == "user" and (question := _text(turn.get("content"))):
             return latest, f"{excerpt(question, EXCERPT // 4)}\n{reply}"
     return latest, reply
+
+
+def _role(turn: dict[str, Any]) -> str:
+    role = turn.get("role")
+    return role[:_ROLE].strip().lower() if isinstance(role, str) else ""
 
 
 def _text(content: Any) -> str:
