@@ -25,6 +25,8 @@ class Reloader:
         self._load = load
         self._asked = asyncio.Event()
         self._applied = self._contents()
+        if self._applied is not None and self._is_outdated():
+            self.ask()
 
     def ask(self) -> None:
         self._asked.set()
@@ -48,6 +50,13 @@ class Reloader:
             with contextlib.suppress(OSError), self._path.open("rb") as file:
                 return file.read(MAX_BYTES + 1)
         return None
+
+    def _is_outdated(self) -> bool:
+        """Whether the file changed while the gateway was starting from it."""
+        try:
+            return self._load() != self._gateway.config
+        except UsageError:
+            return True
 
     def _reload(self) -> None:
         gateway, old = self._gateway, self._gateway.config
