@@ -122,7 +122,9 @@ class RedisStore:
         self._pool = f"draftgate:{{{namespace}}}"
         self._snapshot = self._key("snapshot")
         self._met = False
-        self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), protocol=2)
+        self._redis = Redis.from_url(
+            url, retry=Retry(NoBackoff(), 0), socket_timeout=2 * TIMEOUT, protocol=2
+        )
         self._exchange = self._redis.register_script(_EXCHANGE)
         self._lease = self._redis.register_script(_LEASE)
         self._set_aside = self._redis.register_script(_SET_ASIDE)
@@ -178,6 +180,9 @@ class RedisStore:
 
     @contextlib.asynccontextmanager
     async def _step(self) -> AsyncIterator[None]:
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
         try:
             async with asyncio.timeout(TIMEOUT):
                 yield
@@ -187,6 +192,10 @@ class RedisStore:
             # A server that doesn't know AUTH quotes its arguments.
             reason = str(error).replace(self._password, "***") if self._password else str(error)
             raise ConnectionError(reason.rstrip(".")[:300]) from None
+        finally:
+            # redis-py writes through `wait_for`, which on Python 3.11 can swallow a cancellation.
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
 
 
 def _text(value: bytes) -> str:

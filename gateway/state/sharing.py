@@ -50,7 +50,8 @@ class Sharing:
             yield
 
     def describe(self) -> dict[str, Any]:
-        assert self._keeper is not None
+        if self._keeper is None:
+            return {"backend": "lead", "connected": True, "peers": 0, "holds_lease": False}
         return {
             "backend": self._keeper.backend,
             "connected": bool(self._keeper.connected),

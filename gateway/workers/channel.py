@@ -88,7 +88,8 @@ class Channel:
         answer = self._asked[number] = asyncio.get_running_loop().create_future()
         self.send(_Question(number, topic, details))
         try:
-            return await asyncio.wait_for(answer, timeout)
+            async with asyncio.timeout(timeout):
+                return await answer
         except TimeoutError:
             return None
         finally:
