@@ -23,6 +23,7 @@ from gateway.dashboard.overview import overview
 from gateway.metrics_counts import GATEWAY, POSITIONS, Histogram, Rows
 from gateway.metrics_gauges import gauges
 from gateway.service import Gateway
+from policies.planning.tuner import Action
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BY_ROW = ("engine", "workload")
@@ -78,6 +79,7 @@ class _Scrape(Collector):
         yield _requests(every)
         yield from _tokens({key: row for key, row in every.items() if all(key)})
         yield from _of_the_gateway(own)
+        yield _decisions(self.state["tuning"]["totals"])
         for name, histogram, bounds, about in _HISTOGRAMS:
             yield _histogram(name, about, histogram, bounds, _BY_ROW, rows.items())
         about = "Waits in the gateway's queue, of the requests that had to."
@@ -124,7 +126,6 @@ def _of_the_gateway(row: Mapping[str, float]) -> Iterator[Metric]:
         "response": _counter("responses", "By HTTP status; 0 if none was sent.", "route", "code"),
         "error": _counter("errors", "Errors that the gateway made itself.", "code"),
         "retries": _counter("retries", "Attempts after a request's first."),
-        "decision": _counter("tuner_decisions", "Decisions of the tuner.", "action"),
         "log_lines_dropped": _counter("log_lines_dropped", "Request log lines not written."),
     }
     for key, count in {"retries": 0, "log_lines_dropped": 0, **row}.items():
@@ -132,6 +133,13 @@ def _of_the_gateway(row: Mapping[str, float]) -> Iterator[Metric]:
         if kind in families:
             families[kind].add_metric(labels, count)
     yield from families.values()
+
+
+def _decisions(totals: Mapping[str, int]) -> Metric:
+    family = _counter("tuner_decisions", "Decisions of the tuner.", "action")
+    for action in Action:
+        family.add_metric([action.value], totals.get(action.value, 0))
+    return family
 
 
 def _histogram(

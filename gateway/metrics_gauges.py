@@ -31,6 +31,7 @@ def gauges(state: Mapping[str, Any]) -> Iterator[Gauge]:
     yield from _health(state["engines"])
     yield from _figures(state["engines"])
     yield from _speedups(state)
+    yield from _tuner(state["tuning"], state["advice"])
 
 
 def _health(engines: Sequence[Mapping[str, Any]]) -> Iterator[Gauge]:
@@ -95,6 +96,14 @@ def _speedups(state: Mapping[str, Any]) -> Iterator[Gauge]:
     )
     overall: Samples = [((state["overall"]["basis"],), state["overall"]["speedup"])]
     yield "speedup_ratio", "The same for all traffic.", ("basis",), overall
+
+
+def _tuner(tuning: Mapping[str, Any], advice: Mapping[str, Any]) -> Iterator[Gauge]:
+    yield "tuner_info", "The tuner's mode.", ("mode",), [((tuning["mode"],), 1)]
+    yield "tuner_trial_running", "1 during a trial.", (), [((), bool(tuning["activity"]))]
+    yield "advice_confident", "1 if the advice is confident.", (), [((), advice["confident"])]
+    about = "The advised pool's predicted speed over this one's."
+    yield "advice_speedup_ratio", about, (), [((), advice["expected_gain"])]
 
 
 def _pairs(

@@ -11,6 +11,7 @@ from gateway.metrics_counts import Rows, new_row, requests, total
 from gateway.service import Gateway
 
 _EVEN = 0.05  # a speedup this close to 1 is within the error of the estimates behind it
+_DECISIONS = 6  # the latest
 _UNKNOWN = Comparison("unknown", "it has answered too few requests", {})
 
 Json = dict[str, Any]
@@ -34,6 +35,9 @@ def overview(gateway: Gateway, memory: Mapping[int, GpuMemory]) -> Json:
     state["by_workload"] = {name: _sum_up(state["engines"], [name], mix) for name in workloads}
     state["overall"] = _sum_up(state["engines"], workloads, mix)
     state["verdict"] = _verdict(state, all(link.plain for link in links.values()))
+    tuning = gateway.tuner.report()
+    state["advice"] = gateway.tuner.advice()
+    state["tuning"] = tuning | {"decisions": tuning["decisions"][:_DECISIONS]}
     return state
 
 

@@ -1,46 +1,36 @@
 // What to change, and what the tuner has done.
 
 import { badge, h, heading, nothing } from "./dom.js";
-import { clock, date, gain, plural } from "./format.js";
+import { clock, date, plural } from "./format.js";
 
 const OPEN_REASONS = 2;
-const MOST_DECISIONS = 6;
-
-const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
-
-/** `advice` is null until the first answer. */
-export function adviceView(advice) {
-  if (!advice?.summary) return [heading("What to change"), nothing(advice?.problem ?? "Asking the gateway")];
-  const { summary, confident, expected_gain, reasons, change } = advice;
-  const list = (texts) => h("ul", texts.map((text) => h("li", text)));
-  const more = reasons.slice(OPEN_REASONS);
-  return [
-    heading(
-      "What to change",
-      expected_gain >= 0.005 && badge(`${gain(expected_gain)} predicted`, confident ? "good" : ""),
-      " ",
-      badge(confident ? "confident" : "not confident", confident ? "good" : "warn"),
-    ),
-    h("p.summary", summary),
-    list(reasons.slice(0, OPEN_REASONS)),
-    h("div", more.length > 0 && h("details", h("summary", plural(more.length, "more reason")), list(more))),
-    change && h("details", h("summary", "The change to make"), h("pre", asText(change))),
-  ];
-}
-
+const TONES = { keep: "good", roll_back: "warn", reject: "warn" };
 const IDLE = {
   off: "Tuning is off.",
-  advise: "It advises, and restarts nothing. With tuning.mode: auto it would act on its advice.",
+  advise: "It only advises. With tuning.mode: auto, it would retune the engines that the gateway launches.",
   auto: "No decisions yet",
 };
 
-export function tunerView({ mode, activity, decisions, problem }) {
-  if (problem) return [heading("Tuner"), nothing(problem)];
-  const latest = decisions.toSorted((one, other) => other.time - one.time).slice(0, MOST_DECISIONS);
+export function adviceView({ summary, confident, reasons, change }) {
+  const list = (texts) => h("ul", texts.map((text) => h("li", text)));
+  const more = reasons.slice(OPEN_REASONS);
+  return [
+    heading("What to change", badge(confident ? "confident" : "not confident", confident ? "good" : "warn")),
+    h("p.summary", summary),
+    list(reasons.slice(0, OPEN_REASONS)),
+    h(
+      "div.folds",
+      h("div", change && h("details", h("summary", "The change to make"), h("pre", change))),
+      h("div", more.length > 0 && h("details", h("summary", plural(more.length, "more reason")), list(more))),
+    ),
+  ];
+}
+
+export function tunerView({ mode, activity, waiting, decisions }) {
   return [
     heading("Tuner", badge(mode, mode === "auto" ? "good" : "")),
-    h("p.activity", activity),
-    latest.length ? latest.map(decision) : nothing(IDLE[mode]),
+    h("p.activity", (activity ?? waiting) && `Now: ${activity ?? waiting}`),
+    decisions.length ? decisions.map(decision) : nothing(IDLE[mode]),
   ];
 }
 
@@ -49,9 +39,9 @@ function decision({ time, engine, action, from, to, reason, evidence }) {
     "details.decision",
     h(
       "summary",
-      h("span", badge(action), " ", h("b", engine), ` ${from} → ${to}`),
+      h("span", badge(action.replace("_", " "), TONES[action]), " ", h("b", engine), ` ${from} → ${to}`),
       h("span.quiet.small", `${date(time)}, ${clock(time)} · ${reason}`),
     ),
-    h("pre", asText(evidence)),
+    h("pre", JSON.stringify(evidence, null, 2)),
   );
 }

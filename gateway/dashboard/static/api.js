@@ -2,9 +2,10 @@
 
 const TIMEOUT = 10_000; // ms
 
-export class Refusal extends Error {
-  constructor(status, error) {
-    super(error?.message ?? `It answered with status ${status}.`);
+/** `status` is 0 where nothing answered. */
+export class Failure extends Error {
+  constructor(status, message) {
+    super(message);
     this.status = status;
   }
 }
@@ -36,7 +37,8 @@ export async function get(route) {
     cache: "no-store",
     redirect: "error",
     signal: AbortSignal.timeout(TIMEOUT),
-  });
-  if (reply.ok) return reply.json();
-  throw new Refusal(reply.status, (await reply.json().catch(() => null))?.error);
+  }).catch(() => null);
+  const body = await reply?.json().catch(() => null);
+  if (reply?.ok && body) return body;
+  throw new Failure(reply?.status ?? 0, body?.error?.message ?? "The gateway does not answer.");
 }

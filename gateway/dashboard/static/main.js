@@ -1,7 +1,7 @@
 // Keeps the page up to date, and moves it between its states: live, locked, closed, disconnected.
 
 import { adviceView, tunerView } from "./advice.js";
-import { Refusal, adminKey, get, remembered } from "./api.js";
+import { Failure, adminKey, get, remembered } from "./api.js";
 import { followPointer } from "./charts.js";
 import { update } from "./dom.js";
 import { enginesView } from "./engines.js";
@@ -12,8 +12,7 @@ import { trendsView } from "./trends.js";
 import { aboutView, noticesView, verdictView } from "./verdict.js";
 
 const INTERVAL = 2000; // ms, as the gateway's history
-const ADVICE_INTERVAL = 6000; // advice takes the gateway a search
-const REQUESTS = 12;
+const REQUESTS = 10;
 const STATES = { live: "Live", locked: "Locked", closed: "Closed", disconnected: "Disconnected" };
 
 const $ = (id) => document.getElementById(id);
@@ -23,59 +22,47 @@ const theme = remembered("localStorage", "theme");
 let round = 0; // a reply to an earlier round is dropped
 let timer;
 let heardAt = null;
-let advisedAt = -Infinity;
 
 async function refresh() {
   const mine = ++round;
   clearTimeout(timer);
   try {
     const overview = await get("overview");
-    const [history, requests, tuning] = await Promise.all([
+    const [history, { requests }] = await Promise.all([
       get(`history?window=${$("window").value}`),
-      get(`requests?limit=${REQUESTS}`).catch(asProblem),
-      get("tuning").catch(asProblem),
+      get(`requests?limit=${REQUESTS}`),
     ]);
     if (mine !== round) return;
-    draw(overview, history, requests, tuning);
+    draw(overview, history, requests);
     enter("live");
-    advise();
   } catch (error) {
     if (mine !== round) return;
+    if (!(error instanceof Failure)) throw error;
     if (error.status === 401) return lock(adminKey.get() && "The gateway refused this key.");
     if (error.status === 403) enter("closed", error.message);
     else enter("disconnected", lostContact(error));
+  } finally {
+    if (mine === round) timer = setTimeout(() => document.hidden || refresh(), INTERVAL);
   }
-  timer = setTimeout(() => document.hidden || refresh(), INTERVAL);
 }
-
-const asProblem = (error) => ({ problem: error instanceof Refusal ? error.message : "No answer." });
 
 function lostContact(error) {
-  const cause = error instanceof Refusal ? error.message : "The gateway does not answer.";
-  return `${cause} ${heardAt ? `These figures are from ${clock(heardAt)}. ` : ""}Trying again.`;
+  return `${error.message} ${heardAt ? `These figures are from ${clock(heardAt)}. ` : ""}Trying again.`;
 }
 
-async function advise() {
-  if (performance.now() - advisedAt < ADVICE_INTERVAL) return;
-  advisedAt = Infinity;
-  const advice = await get("advice").catch(asProblem);
-  advisedAt = performance.now();
-  if (heardAt) update($("advice"), adviceView(advice));
-}
-
-function draw(overview, history, requests, tuning) {
-  if (!heardAt) update($("advice"), adviceView(null));
+function draw(overview, history, requests) {
   heardAt = Date.now() / 1000;
   const { speedup } = overview.overall;
   document.title = `${speedup ? `${times(speedup)} · ` : ""}draftgate${overview.simulated ? " (simulated)" : ""}`;
   update($("about"), aboutView(overview));
   update($("notices"), noticesView(overview));
   update($("verdict"), verdictView(overview));
+  update($("advice"), adviceView(overview.advice));
   update($("trends"), trendsView(overview, history));
   update($("flows"), flowsView(overview));
   update($("weights"), weightsView(overview, history));
   update($("engines"), enginesView(overview));
-  update($("tuner"), tunerView(tuning));
+  update($("tuner"), tunerView(overview.tuning));
   // Rows would move from under a reader.
   if (!$("requests").querySelector("details[open], details:hover")) {
     update($("requests"), requestsView(requests, overview));
@@ -95,7 +82,6 @@ function enter(state, trouble = "") {
 
 function forgetFigures() {
   heardAt = null;
-  advisedAt = -Infinity;
   document.title = "draftgate";
   for (const part of [$("about"), ...main.children]) update(part);
 }

@@ -5,9 +5,9 @@ import { gain, number, seconds } from "./format.js";
 
 const COSTS = { cost: "Cost", queue: "Queue", prefill: "Prefill", decode: "Decode", delay: "Delay to others" };
 
-export function requestsView({ requests, problem }, { workloads }) {
+export function requestsView(requests, { workloads }) {
   const title = heading("Recent requests", "open one to see each engine's price");
-  if (!requests?.length) return [title, nothing(problem ?? "No requests yet")];
+  if (!requests.length) return [title, nothing("No requests yet")];
   return [title, requests.map((request) => row(request, workloadColour(Math.max(workloads.indexOf(request.workload), 0))))];
 }
 

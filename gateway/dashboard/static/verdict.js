@@ -42,7 +42,7 @@ export function verdictView({ verdict, overall, by_workload, workloads, engines 
       h(`h2.${verdict.payoff}`, verdict.headline),
       overall.speedup != null && [
         h(`p.speedup.${verdict.payoff}`, times(overall.speedup)),
-        h("p", "plain decoding speed ", badge(overall.basis, overall.basis)),
+        h("p", "as fast as plain decoding ", badge(overall.basis, overall.basis)),
       ],
       h("p", verdict.detail),
       h("p.quiet.small", verdict.source),

@@ -1,0 +1,97 @@
+# A job stands for one pool. Its replicas all report the same engines, so rules merge them.
+# Test a change with: promtool test rules deploy/prometheus/alerts.test.yml
+groups:
+  - name: draftgate-service
+    rules:
+      - alert: DraftgateDown
+        expr: up{job=~".*draftgate.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} does not answer."
+
+      - alert: DraftgateNoEngine
+        # The second term stands in where discovery finds no engine, and there is no series to sum.
+        expr: (sum by (job, instance) (draftgate_engine_up) or 0 * sum by (job, instance) (draftgate_info)) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} has no engine in service."
+
+      - alert: DraftgateEngineDown
+        # Draining and retuning are meant. Loading is not left out, since a crash loop looks like it.
+        expr: max by (job, engine) (draftgate_engine_info{status=~"down|failing|loading"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Engine {{ $labels.engine }} has been out of service for 15 minutes."
+
+      - alert: DraftgateRequestsFailing
+        expr: |
+          sum by (job) (rate(draftgate_requests_total{result=~"failed|cut"}[5m]))
+            / sum by (job) (rate(draftgate_requests_total[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail or are cut short."
+
+      - alert: DraftgateOverloaded
+        expr: sum by (job) (draftgate_queued_requests) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Every engine is full, and {{ $value }} requests wait in the gateway."
+
+      - alert: DraftgateSlowFirstToken
+        # Set this to your own objective.
+        expr: histogram_quantile(0.95, sum by (job, le) (rate(draftgate_time_to_first_token_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One request in twenty waits over 5 s for its first token."
+
+      - alert: DraftgateKvCacheFull
+        expr: max by (job, engine) (draftgate_engine_kv_cache_usage_ratio) > 0.95
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The KV cache of engine {{ $labels.engine }} is full, so requests wait or are preempted."
+
+      - alert: DraftgateWarning
+        expr: draftgate_warnings > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} has a warning. `draftgate status` shows it."
+
+  - name: draftgate-speculation
+    rules:
+      - alert: DraftgateEngineDegraded
+        expr: max by (job, engine) (draftgate_engine_warnings) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Engine {{ $labels.engine }} accepts too few drafts, is slow, or is not set up as declared."
+
+      - alert: DraftgateSpeculationLoses
+        # A speedup holds its last value while nothing is served, so there must be traffic too.
+        expr: |
+          max by (job, workload) (draftgate_workload_speedup_ratio) < 0.95
+            and sum by (job, workload) (rate(draftgate_output_tokens_total[10m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Speculation makes {{ $labels.workload }} slower than plain decoding. Run `draftgate advise`."
+
+      - alert: DraftgateBetterPool
+        expr: max by (job) (draftgate_advice_speedup_ratio and draftgate_advice_confident == 1) > 1.1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "Other settings would make this pool over 10% faster. Run `draftgate advise`."
+
+      - alert: DraftgateTunerRollsBack
+        expr: sum by (job) (increase(draftgate_tuner_decisions_total{action="roll_back"}[6h])) > 3.5
+        labels: {severity: info}
+        annotations:
+          summary: "The tuner has rolled back four trials or more in 6 hours. The dashboard says why."
