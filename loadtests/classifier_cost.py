@@ -6,28 +6,28 @@ python -m loadtests.classifier_cost [PROMPTS.jsonl...]
 import argparse
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import quantiles
 from typing import Any
 
 import psutil
 
-from gateway.classifiers import DATA, load_classifier
+from gateway.classifiers import DATA, load_classifier, load_tokenizer
 from gateway.jsonl import read_rows
 from loadtests.classifier_examples import EXAMPLES
-from policies.classifier import MAX_WORKLOADS, Classifier, WorkloadRule
+from policies.classifier import MAX_WORKLOADS, WorkloadRule
 
 Request = dict[str, Any]
 
 _REQUESTS = 500
 
 
-def measure(name: str, classifier: Classifier, requests: Sequence[Request]) -> None:
+def measure(name: str, work: Callable[[Request], object], requests: Sequence[Request]) -> None:
     micros = []
     for request in requests:
         start = time.thread_time_ns()
-        classifier.classify(request)
+        work(request)
         micros.append((time.thread_time_ns() - start) / 1000)
     centiles = quantiles(micros, n=100)
     print(f"| {name} | {centiles[49]:.0f} | {centiles[98]:.0f} |")
@@ -67,10 +67,11 @@ def _measure_patterns() -> None:
     noise = ["".join(draw.choices("ab", k=2000)) for _ in range(100)]
     requests = [_chat(text, system=text[::-1]) for text in noise]
     plain = [WorkloadRule(f"w{n}", pattern=f"(?i)invoice #?{n}") for n in range(MAX_WORKLOADS)]
-    measure(f"{len(plain)} ordinary patterns", load_classifier(rules=plain), requests)
+    measure(f"{len(plain)} ordinary patterns", load_classifier(rules=plain).classify, requests)
     # No automaton of a reasonable size matches this, so RE2 takes its slowest path.
     hostile = [WorkloadRule("hostile", pattern="a[ab]{480}c")]
-    measure("the largest pattern, on its worst text", load_classifier(rules=hostile), requests)
+    classify = load_classifier(rules=hostile).classify
+    measure("the largest pattern, on its worst text", classify, requests)
 
 
 def main() -> None:
@@ -84,9 +85,16 @@ def main() -> None:
     print("| request | median µs | p99 µs |\n|---|---|---|")
     if paths:
         requests = [row.request for path in paths for row in read_rows(path)]
-        measure("the given prompts", classifier, requests)
-    for name, requests in _cases().items():
-        measure(name, classifier, requests)
+        measure("the given prompts", classifier.classify, requests)
+    cases = _cases()
+    encode = load_tokenizer().encode
+    measure(
+        "yardstick: only tokenizing 800 characters",
+        lambda request: encode(request["messages"][0]["content"][:800]),
+        cases["2 KB of English"],
+    )
+    for name, requests in cases.items():
+        measure(name, classifier.classify, requests)
     _measure_patterns()
 
 
