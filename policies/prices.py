@@ -63,7 +63,10 @@ def price(
             # free on a slower engine comes first.
             delay = decode * (waiting / batch + min(waiting / 2, _WAITING_PENALTY))
     if shared and batch > sequences:
-        delay += (batch - sequences) * (steps * slope * pace + prefill)
+        # Those it delays stay longer, and so delay others in turn. By Little's law that multiplies
+        # the delay by the step over its fixed part, a ratio too noisy to trust beyond 2.
+        knock_on = step / (curve.fixed * pace)
+        delay += (batch - sequences) * (steps * slope * pace + prefill) * min(knock_on, 2.0)
     cost = queue + prefill + decode + delay
     name = member.engine.name
     return _new(
