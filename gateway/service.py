@@ -60,12 +60,14 @@ class Gateway:
             self._apply(self.config)
             await stack.enter_async_context(self.monitoring.running())
             await stack.enter_async_context(background(self.recorder.run))
+            # Sharing starts last, but holds the lease until the tuner has stopped.
+            sharing = await stack.enter_async_context(contextlib.AsyncExitStack())
             await stack.enter_async_context(self.tuner.running())
             await self.discovery.look()
             jobs = (self.launcher.run, self.discovery.run, self.dispatcher.run)
             await stack.enter_async_context(background(*jobs))
             await self.fleet.first_look()
-            await stack.enter_async_context(self.sharing.running())
+            await sharing.enter_async_context(self.sharing.running())
             yield
 
     def learn(self, observation: Observation) -> None:
