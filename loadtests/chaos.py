@@ -123,12 +123,16 @@ async def judge_rest(deployment: Deployment, traffic: Traffic) -> list[Claim]:
 
     at_rest, mended = await comes_true(idle, _SETTLE), await comes_true(whole, _SETTLE)
     logs = "".join(each.log.read_text() for each in deployment.replicas)
-    tracebacks = re.findall(r"Traceback.*\n(?: .*\n)*.*", logs)
+    alarms = re.findall(r"Traceback.*\n(?: .*\n)*.*|.*(?:set aside|damaged).*", logs)
     return [
         Claim("in-flight counts end at zero", at_rest, str(counts)),
         await _judge_quota(deployment, traffic),
         Claim("every engine is back, and every replica sees the others", mended, "/admin/state"),
-        Claim("no replica logs a traceback", not tracebacks, "".join(tracebacks[:1]) or "none"),
+        Claim(
+            "no traceback or damaged state is logged",
+            not alarms,
+            "".join(alarms[:1]) or "none",
+        ),
     ]
 
 

@@ -94,6 +94,7 @@ class Replication:
     async def _exchange(self) -> bool:
         presence = msgspec.msgpack.encode(self._peers.tell(SIDE))
         news = await self._store.exchange(self._offer(presence))
+        self._forget_stale_peers()
         self._outbox.head, self._heard_at = news.head, time.monotonic()
         self._peers.hear(SIDE, _decode(news.presences))
         for key in news.set_aside:
@@ -161,6 +162,10 @@ class Replication:
             )
             self._warn("redis", message)
         self.connected = False
+        self._forget_stale_peers()
+
+    def _forget_stale_peers(self) -> None:
+        """Also after a pause of this process, or all that they spent since would be due at once."""
         if time.monotonic() - self._heard_at > PRESENCE_TERM:
             self._peers.hear(SIDE, {})
 
