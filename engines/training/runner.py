@@ -31,6 +31,7 @@ _FIGURES = {
     "loss": re.compile(r"\btrain/loss=([\d.e+-]*\d|nan|inf)"),
     "samples": re.compile(r"\| *(\d+/\d+) \["),
 }
+_CORE_ERROR = re.compile(r"^\(EngineCore.*?\] ([\w.]*Error: .*)", re.M)
 
 
 class StepFailed(Exception):
@@ -104,8 +105,7 @@ async def _run_command(training: Training, step: Step, server: Group | None, say
     try:
         await _watch(group, server, lambda: _progress(launch.log, start), say)
         if group.status is None and server and server.status is not None:
-            reason = f"the hidden-state server {exit_reason(server.status)}"
-            raise StepFailed(obituary(training.server(), reason))
+            raise StepFailed(_server_obituary(training, server.status))
     finally:
         await group.stop()
     if group.status:
@@ -114,6 +114,14 @@ async def _run_command(training: Training, step: Step, server: Group | None, say
         raise StepFailed(obituary(launch, "the trainer was interrupted", start))
     if step.name == TRAINER_STEP and not training.chosen.exists():
         raise StepFailed(obituary(launch, "the trainer validated no checkpoint", start))
+
+
+def _server_obituary(training: Training, status: int) -> str:
+    """A dying vLLM logs a refusal for each open request, which pushes the cause out of sight."""
+    launch = training.server()
+    cause = _CORE_ERROR.findall("\n".join(log_tail(launch.log, 2000)))
+    reason = f"the hidden-state server {exit_reason(status)}"
+    return obituary(launch, f"{reason} ({cause[-1]})" if cause else reason)
 
 
 async def _watch(group: Group, server: Group | None, progress: Callable[[], str], say: Say) -> None:

@@ -102,8 +102,8 @@ class Export:
             for (model, workload), count in sorted(summary.seen.items())
         )
         if not held:
-            bad = summary.damage.torn + len(summary.damage.unreadable)
-            raise UsageError(f"{self.source} holds no whole record (lines skipped: {bad})")
+            first = "".join(f"; {each}" for each in summary.damage.unreadable[:1])
+            raise UsageError(f"{self.source} holds no whole record{first}")
         if summary.model not in models:
             raise UsageError(f"no record has that model and workload. There are:{held}")
         if len(models) > 1 and not self.model:

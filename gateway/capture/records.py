@@ -41,7 +41,7 @@ class Damage:
     """The lines that could not be read."""
 
     torn: int = 0  # last lines that a writer had not finished
-    unreadable: list[str] = field(default_factory=list)  # where the others are
+    unreadable: list[str] = field(default_factory=list)  # the others: where, and why
 
 
 _decode = msgspec.json.Decoder(Record).decode
@@ -57,11 +57,11 @@ def read_records(path: Path, damage: Damage) -> Iterator[Record]:
                 try:
                     _require_known(_decode_version(text).version, path)
                     yield _decode(text)
-                except (ValueError, RecursionError):
+                except (ValueError, RecursionError) as error:
                     if not line.endswith(b"\n"):
                         damage.torn += 1
                         return  # or the rest of a line being written would be read as another
-                    damage.unreadable.append(f"{path}, line {number}")
+                    damage.unreadable.append(f"{path}, line {number} is no record: {error}")
     except FileNotFoundError:
         return  # a running gateway has just expired it
     except OSError as error:

@@ -40,8 +40,8 @@ def export(
     print(f"{lines[EVAL_PROMPTS]:>9,} prompts  {out / EVAL_PROMPTS}")
     if prompts:
         print(f"{lines['prompts']:>9,} prompts  {prompts}")
-    for place in damage.unreadable[:_SHOWN]:
-        print(f"warning: {place} is not a capture record", file=sys.stderr)
+    for complaint in damage.unreadable[:_SHOWN]:
+        print(f"warning: {complaint}", file=sys.stderr)
     if not lines[EVAL]:
         print("warning: it is all one conversation, so nothing is held out", file=sys.stderr)
     print(f"Next: draftgate train {shlex.quote(str(out))} --method eagle3 --dry-run")

@@ -4,24 +4,21 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-import yaml
 from pydantic import ByteSize
 
 from engines.training import TrainingError, disk, runner
-from engines.training.candidates import method_of
-from engines.training.dataset import EVAL_PROMPTS, read_dataset
+from engines.training.dataset import read_dataset
 from engines.training.ledger import Ledger
 from engines.training.models import METHODS
 from engines.training.steps import Training
 from gateway.config import load_config
 from gateway.config.engines import canonical_method
 from gateway.errors import UsageError
-from gateway.training import Options, Prepared, prepare, require_samples
-
-_YAML: dict[str, Any] = {"sort_keys": False, "default_flow_style": None, "width": 1000}
+from gateway.training.candidates import candidate_lines, sweep_command, write_sweep_policy
+from gateway.training.options import Options, Prepared, prepare, require_samples
 
 
 class HiddenStates(StrEnum):
@@ -53,7 +50,7 @@ def train(
     seq_length: Annotated[int, typer.Option(min=16, help="Tokens of a sample, at most.")] = 8192,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the samples.")] = 3,
     speculators: Annotated[str, _text("The trainer's command.", "PATH", True)] = "speculators",
-    vllm_args: Annotated[str, _text("More flags for the hidden-state server.", "FLAGS")] = "",
+    vllm_args: Annotated[str, _text("More flags for vLLM.", "FLAGS")] = "",
     trainer_args: Annotated[str, _text("More flags for the trainer.", "FLAGS")] = "",
     check_disk: Annotated[bool, typer.Option(help="Stop if the estimate does not fit.")] = True,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the commands.")] = False,
@@ -80,7 +77,7 @@ def train(
     )
     try:
         training = _carry_out(options, data, check_disk)
-        _show_candidate(training, config)
+        _show_candidate(training)
     except TrainingError as error:
         raise UsageError(str(error)) from None
     except OSError as error:
@@ -105,6 +102,7 @@ def _carry_out(options: Options, data: Path, check_disk: bool) -> Training:
         )
     runner.require_programs(training, ledger.remaining())
     _run(training, ledger)
+    write_sweep_policy(training, options.config)
     return training
 
 
@@ -154,12 +152,11 @@ def _show_commands(training: Training) -> None:
         print(f"\n# {step.name}\n{step.display()}")
 
 
-def _show_candidate(training: Training, config: Path | None) -> None:
-    method = method_of(training, runner.result(training))
-    candidate = method.setting(0).to_config() or {}
-    candidate |= {"lengths": list(method.lengths), "target": training.engine.served_models[0]}
-    print(f"\n# Add the drafter to {config or 'the policy file'}, for the tuner to try:")
-    print(yaml.safe_dump({"tuning": {"candidates": [candidate]}}, **_YAML), end="")
+def _show_candidate(training: Training) -> None:
+    print("\n# Judge the drafter by its speed on the held-out prompts, not by its loss:")
+    print(sweep_command(training))
+    print("\n# Or add it to the policy file, for the tuner to try on live traffic:")
+    print(candidate_lines(training), end="")
 
 
 def _size(size: int) -> str:

@@ -18,9 +18,9 @@ from gateway.cli import build_app
 from gateway.config import load_config
 from gateway.errors import UsageError
 from tests.support import fake_vllm, trainings
-from tests.support.gateways import DRAFTGATE, write_policy
+from tests.support.gateways import DRAFTGATE, chat, write_policy
 from tests.support.processes import gone
-from tests.support.records import read_lines
+from tests.support.records import read_lines, write_lines
 from tests.support.trainings import DRAFTERS, TARGET, model_folder, write_samples
 from tests.support.waiting import wait_for
 
@@ -109,7 +109,7 @@ def test_the_server_gives_the_layers_that_the_drafter_reads(
     assert ("convert" in steps) == converts
     start = after(steps["convert"], "--output-path") if converts else bench.drafters[drafter]
     assert after(steps["train"], "--from-pretrained") == start
-    assert not bench.steps() and os.listdir(bench.data) == ["train.jsonl"]
+    assert not bench.steps() and len(list(bench.data.iterdir())) == 1
 
 
 def test_new_weights_get_the_same_layers_on_both_sides(bench):
@@ -122,9 +122,8 @@ def test_mtp_trains_the_targets_head_and_stitches_it_back(bench):
     assert served_layers(output) == [36]
     assert "--from-pretrained" not in commands(output)["train"]
     stitched = after(commands(output)["stitch-mtp"], "--output-path")
-    assert yaml.safe_load(output[output.index("tuning:") :])["tuning"]["candidates"][0][
-        "model"
-    ] == str(stitched)
+    [candidate] = yaml.safe_load(output[output.index("tuning:") :])["tuning"]["candidates"]
+    assert candidate["model"] == stitched
 
 
 def test_the_server_is_the_pools_engine_under_its_own_name(bench):
@@ -159,14 +158,28 @@ def test_the_closing_lines_are_a_valid_candidate_with_lengths_that_fit_the_block
     output = bench.run("--method", "dflash", "--from", bench.drafters["foreign-dflash"]).stdout
     assert bench.steps() == ["convert", "prepare-data", "train"]
     path = bench.folder / "with-candidate.yaml"
-    path.write_text(yaml.safe_dump(bench.policy) + output[output.index("# Add the drafter") :])
+    path.write_text(yaml.safe_dump(bench.policy) + output[output.index("# Or add it") :])
     [candidate] = load_config(path).tuning.candidates
     checkpoint = str(bench.data / "dflash/checkpoints/2")
     assert [(each.label, each.drafter) for each in candidate.settings] == [
         ("dflash-3", checkpoint),
         ("dflash-7", checkpoint),
     ]
-    assert subprocess.run([DRAFTGATE, "check", path], capture_output=True).returncode == 0
+    checked = subprocess.run([DRAFTGATE, "check", path], capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_the_closing_sweep_compares_it_with_its_start_the_pool_and_a_plain_engine(bench):
+    bench.policy["engines"][0]["speculative"] = {"method": "ngram", "num_speculative_tokens": 5}
+    write_lines(bench.data / "eval-prompts.jsonl", [{"workload": "chat", "request": chat()}])
+    output = bench.run("--from", bench.drafters["eagle3"]).stdout
+    [sweep] = [words for words in commands(output).values() if words[0] == "draftgate"]
+    planned = subprocess.check_output([DRAFTGATE, *sweep[1:], "--dry-run"], text=True)
+    launches = [shlex.split(line) for line in planned.splitlines() if " serve " in line]
+    settings = [json.loads(after(words, "--speculative-config")) for words in launches[1:]]
+    drafters = [None, bench.drafters["eagle3"], str(bench.data / "eagle3/checkpoints/2")]
+    assert [setting.get("model") for setting in settings] == drafters
+    assert "--speculative-config" not in launches[0]
 
 
 def test_it_resumes_at_the_step_that_did_not_finish(bench, monkeypatch):

@@ -37,7 +37,7 @@ def draftgate(*argv):
 
 def dry_run(*argv):
     """The commands before the closing lines, without the variables in front of them."""
-    text = draftgate("train", *argv, "--dry-run").partition("# Add the drafter")[0]
+    text = draftgate("train", *argv, "--dry-run").partition("# Judge")[0]
     lines = [part.splitlines()[1] for part in text.split("\n# ")[1:]]
     return [list(dropwhile(lambda word: "=" in word, shlex.split(line))) for line in lines]
 

@@ -4,19 +4,19 @@ Both address a GPU by name, for copying and waiting only. With this folder on PY
 calls go to the CPU or do nothing. No arithmetic is changed.
 """
 
-import contextlib
 import functools
+import types
 
 import torch
 
 
 class Finished:
-    """A stream or an event. On a CPU, all work is done by the time anyone asks."""
+    """An event. On a CPU, all work is done by the time anyone asks."""
 
     def __init__(self, *args, **options):
         pass
 
-    record = synchronize = wait_event = wait_stream = __init__
+    record = synchronize = __init__
 
     def query(self):
         return True
@@ -32,17 +32,19 @@ def to_cpu(move):
     return to
 
 
-def on_stream(stream):
-    torch.cuda.Event = Finished  # again: vLLM's CPU worker has put in one that can't be queried
-    return contextlib.nullcontext()
+class KeepsEvent(types.ModuleType):
+    """vLLM's CPU worker puts in an event of its own, which its connector then can't query."""
+
+    def __setattr__(self, name, value):
+        super().__setattr__(name, Finished if name == "Event" else value)
 
 
 def unpinned(make):
     return lambda *args, pin_memory=False, **options: make(*args, **options)
 
 
-torch.cuda.Stream = torch.cuda.Event = Finished
-torch.cuda.stream = on_stream
+torch.cuda.Event = Finished
+torch.cuda.__class__ = KeepsEvent
 torch.empty_like = unpinned(torch.empty_like)
 torch.accelerator.synchronize = lambda *args: None
 torch.nn.Module.to = to_cpu(torch.nn.Module.to)

@@ -111,8 +111,7 @@ def _engine(options: Options, data: Dataset) -> Launch:
     launches = config.launches if config else []
     engine = next((each for each in launches if name in (each.model, *each.served_models)), None)
     if not engine:
-        target = catalog.find(name) if not Path(name).exists() else None
-        target = target or catalog.generic(name)
+        target = catalog.recipe(name)
         gpus = tuple(range(target.gpus))
         engine = Launch("server", target.model, Path(), args=target.args, env=target.env, gpus=gpus)
         if config:
