@@ -7,7 +7,7 @@ Every target parses tool calls, and none quantizes its all-reduce, which would c
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engines import published
@@ -57,16 +57,19 @@ class Target:
 
     def speedups(self) -> dict[Setting, float]:
         """Each published setting's speedup, averaged over the data sets, best first."""
+        known = find(self.model) or self
         return {
             method.setting(length): speedup
-            for (name, length), speedup in published.mean_speedups(self.model).items()
+            for (name, length), speedup in published.mean_speedups(known.model).items()
             if (method := self.method(name))
         }
 
 
 def find(model: str) -> Target | None:
-    """The recipe for a model, given its full name or the part after the slash, in any case."""
+    """A target by its name, the part after the slash, or a folder so named, in any case."""
     wanted = model.strip().rstrip("/").lower()
+    if is_path(wanted):
+        wanted = wanted.rpartition("/")[2]
     for name, target in TARGETS.items():
         if wanted in (name.lower(), name.lower().partition("/")[2]):
             return target
@@ -76,6 +79,19 @@ def find(model: str) -> Target | None:
 def generic(model: str, gpus: int = 1) -> Target:
     """A recipe for any other model: n-gram lookup needs no draft checkpoint."""
     return Target(model, gpus, (NGRAM,))
+
+
+def recipe(model: str) -> Target:
+    """The recipe to launch `model` with. A folder stays the model, whatever recipe it gets."""
+    target = find(model) or generic(model)
+    return replace(target, model=model) if is_path(model) else target
+
+
+def is_path(checkpoint: str) -> bool:
+    """Whether it can only be a folder. A hub's names have at most one slash, and none in front."""
+    return checkpoint.startswith(("/", ".", "~")) or (
+        checkpoint.rstrip("/").count("/") > 1 and "://" not in checkpoint
+    )
 
 
 def launched_method(name: str) -> str:

@@ -1,6 +1,7 @@
-"""The memory of AMD GPUs, as `amd-smi` reports it."""
+"""The memory and the model of AMD GPUs, as `amd-smi` reports them."""
 
 import json
+import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from typing import Any
 
 TIMEOUT = 5.0  # seconds
 
-_COMMAND = ("amd-smi", "metric", "--mem-usage", "--json")
 _MB = {"B": 2**-20, "KB": 2**-10, "MB": 1, "GB": 2**10}
 
 
@@ -23,40 +23,51 @@ def read_gpu_memory(timeout: float = TIMEOUT) -> dict[int, GpuMemory]:
 
     This blocks for up to `timeout` seconds, so call it in a thread from an event loop.
     """
+    found = {}
+    for entry in _entries(_ask(("metric", "--mem-usage"), timeout)):
+        try:
+            usage = entry["mem_usage"]
+            found[int(entry["gpu"])] = GpuMemory(_mb(usage["used_vram"]), _mb(usage["total_vram"]))
+        except (KeyError, TypeError, ValueError, OverflowError):
+            continue  # a figure can be "N/A"
+    return found
+
+
+def read_gpu_name(timeout: float = TIMEOUT) -> str | None:
+    """The model of the first GPU, such as `MI300X`. It blocks as `read_gpu_memory` does."""
+    match = re.search(r"\bMI\d{3}[A-Z]?\b", _ask(("static", "--asic"), timeout))
+    return match[0] if match else None
+
+
+def _ask(arguments: tuple[str, ...], timeout: float) -> str:
     try:
         # A file and no second wait: on a wedged GPU, amd-smi can outlast even SIGKILL.
         with tempfile.TemporaryFile() as output:
             process = subprocess.Popen(
-                _COMMAND, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL
+                ("amd-smi", *arguments, "--json"),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
             )
             try:
                 process.wait(timeout)
             finally:
                 process.kill()
             output.seek(0)
-            return parse_gpu_memory(output.read(1 << 20).decode(errors="replace"))
+            return output.read(1 << 20).decode(errors="replace")
     except (OSError, subprocess.TimeoutExpired):
-        return {}
+        return ""
 
 
-def parse_gpu_memory(text: str) -> dict[int, GpuMemory]:
-    """Read either shape of amd-smi's JSON. A GPU whose figures are "N/A" is left out."""
-    lines = text.splitlines()
-    # Warnings, such as a missing group membership, come before the JSON.
-    start = next((n for n, line in enumerate(lines) if line.lstrip()[:1] in ("[", "{")), 0)
+def _entries(text: str) -> list[Any]:
+    """One for each GPU, from either shape of amd-smi's JSON. Warnings may come before it."""
+    start = re.search(r"^(\[\s*\{|\{)", text, re.MULTILINE)
     try:
-        data, _ = json.JSONDecoder().raw_decode("\n".join(lines[start:]).lstrip())
+        data, _ = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
     except (ValueError, RecursionError):
-        return {}
+        return []
     entries = data.get("gpu_data") if isinstance(data, dict) else data
-    found = {}
-    for entry in entries if isinstance(entries, list) else ():
-        try:
-            usage = entry["mem_usage"]
-            found[int(entry["gpu"])] = GpuMemory(_mb(usage["used_vram"]), _mb(usage["total_vram"]))
-        except (KeyError, TypeError, ValueError, OverflowError):
-            continue
-    return found
+    return entries if isinstance(entries, list) else []
 
 
 def _mb(figure: Any) -> int:

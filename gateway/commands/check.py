@@ -1,3 +1,5 @@
+"""`draftgate check`"""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -5,13 +7,20 @@ import typer
 
 from gateway.classifiers import load_classifier
 from gateway.config import load_config
+from gateway.preflight import preflight
 
 
-def check(file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy file.")]) -> None:
+def check(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A policy file.")],
+    online: Annotated[
+        bool, typer.Option("--online", help="Ask the model hub about checkpoints not yet here.")
+    ] = False,
+) -> None:
     """Validate a policy file, and print what it would launch."""
     config = load_config(file)
     if config.classifier.model:
         load_classifier(config.classifier.model)
+    preflight(config, file, online=online)
     for engine in config.engines:
         if engine.url:
             setting = engine.setting.label if engine.setting else "setting not declared"

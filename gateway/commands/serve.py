@@ -11,6 +11,7 @@ from gateway import server
 from gateway.config import Config, load_config
 from gateway.errors import UsageError
 from gateway.logs import log_to_stderr
+from gateway.preflight import preflight
 
 
 def serve(
@@ -29,6 +30,9 @@ def serve(
     policy: Annotated[
         str | None, typer.Option(help="adaptive (the default), least_load, round_robin or static.")
     ] = None,
+    skip_checks: Annotated[
+        bool, typer.Option("--skip-checks", help="Launch despite what `draftgate check` finds.")
+    ] = False,
 ) -> None:
     """Run the gateway, and any engines that the policy file launches."""
     if not config and not engine and "DRAFTGATE_ENGINES" not in os.environ:
@@ -39,6 +43,8 @@ def serve(
     }
     load = partial(load_config, config, engine or (), {k: v for k, v in flags.items() if v})
     loaded = load()
+    if not skip_checks:
+        preflight(loaded, config, ["warning"], advice="\nTo serve anyway, add --skip-checks.")
     _require_vllm(loaded)
     log_to_stderr()
     uvloop.run(server.run(loaded, config, load))
