@@ -12,6 +12,8 @@ from gateway.errors import UsageError
 COMMANDS = [
     "serve",
     "check",
+    "init",
+    "sweep",
     "advise",
     "status",
     "demo",

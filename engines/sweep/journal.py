@@ -1,0 +1,118 @@
+"""The file that lets a sweep resume: its conditions, then one line for each record."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from engines.sweep import SweepError
+from engines.sweep.records import FORMAT_VERSION, Conditions, Engine, Failure, Record, Round
+
+_WAY_OUT = "Choose another --out, or discard the earlier results with --force."
+_records: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
+
+
+class Journal:
+    def __init__(self, path: Path, file: BinaryIO, conditions: Conditions) -> None:
+        self.path = path
+        self.conditions = conditions
+        self.engines: dict[str, Engine] = {}
+        self.failures: dict[str, str] = {}  # the reason, by subject
+        self.rounds: dict[tuple[str, str, int, int], Round] = {}
+        self._file = file
+        self._resume()
+
+    def add(self, record: Record) -> None:
+        self._append(record)
+        self._absorb(record)
+
+    def require_same(self, name: str, identity: str, hardware: str | None = None) -> None:
+        """Refuse a subject that is not the one whose rounds are kept under its name."""
+        earlier = self.engines.get(name)
+        if earlier is None or not any(key[0] == name for key in self.rounds):
+            return
+        if earlier.identity != identity:
+            change = "another speculative config, command, flags or environment"
+        elif hardware not in (None, earlier.hardware):
+            change = f"the hardware {earlier.hardware!r}, not {hardware!r}"
+        else:
+            return
+        raise SweepError(f"{self.path} has results of {name} with {change}. {_WAY_OUT}")
+
+    def _resume(self) -> None:
+        self._file.seek(0)
+        data = self._file.read()
+        # Whatever follows the last newline was being written when the sweep was cut off.
+        *lines, torn = data.split(b"\n")
+        for number, line in enumerate(lines, 1):
+            try:
+                if number == 1:
+                    self._compare(line)
+                else:
+                    self._absorb(_records.decode(line))
+            except (ValueError, RecursionError) as error:
+                if number == 1 or number < len(lines):
+                    message = f"{self.path}:{number} is damaged ({error}). {_WAY_OUT}"
+                    raise SweepError(message) from None
+                torn += line + b"\n"  # a power cut can keep a line's end and lose its middle
+        self._file.truncate(len(data) - len(torn))
+        if not lines:
+            self._append(self.conditions)
+
+    def _compare(self, line: bytes) -> None:
+        earlier = msgspec.json.decode(line, type=dict)
+        if (version := earlier.get("format_version")) != FORMAT_VERSION:
+            raise SweepError(
+                f"{self.path} has format {version!r}, and this draftgate reads {FORMAT_VERSION}. "
+                + _WAY_OUT
+            )
+        changes = [
+            "other prompts" if name == "prompts" else _option(name, earlier.get(name))
+            for name, value in msgspec.structs.asdict(self.conditions).items()
+            if earlier.get(name) != value
+        ]
+        if changes:
+            raise SweepError(f"{self.path} was measured with {' and '.join(changes)}. {_WAY_OUT}")
+
+    def _absorb(self, record: Record) -> None:
+        if isinstance(record, Failure):
+            self.failures[record.name] = record.reason
+        elif isinstance(record, Engine):
+            self.engines[record.name] = record
+            self.failures.pop(record.name, None)
+        else:
+            self.rounds[record.key] = record
+
+    def _append(self, record: Record | Conditions) -> None:
+        try:
+            self._file.write(msgspec.json.encode(record) + b"\n")
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise SweepError(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def _option(name: str, value: object) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    return f"no {flag}" if value is None else f"{flag} {value}"
+
+
+@contextmanager
+def open_journal(path: Path, conditions: Conditions, fresh: bool = False) -> Iterator[Journal]:
+    """Continue the journal at `path`, or begin it. One sweep holds it at a time."""
+    try:
+        file = path.open("a+b")
+    except OSError as error:
+        raise SweepError(f"cannot write {path}: {error.strerror}") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SweepError(f"another sweep is writing {path}; choose another --out") from None
+        if fresh:
+            file.truncate(0)
+        yield Journal(path, file, conditions)
