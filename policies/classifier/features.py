@@ -86,10 +86,14 @@ def _ends(data: bytes, size: int) -> bytes:
 
 def _grams(lower: bytes) -> NDArray[np.intp]:
     padded = b" %b  " % lower.translate(_ONE_DIGIT)
-    runs = np.ndarray((len(lower),), "<u4", padded, 0, (1,))
-    seen = np.zeros(GRAMS, np.bool_)
-    seen[((runs * _GOLDEN) >> _SHIFT).astype(np.intp)] = True
-    return seen.nonzero()[0]
+    hashes = np.ndarray((len(lower),), "<u4", padded, 0, (1,)) * _GOLDEN
+    hashes >>= _SHIFT
+    # This is `np.unique`, without overheads that would outweigh the work.
+    hashes.sort()
+    is_first = np.empty(len(hashes), np.bool_)
+    is_first[:1] = True
+    np.not_equal(hashes[1:], hashes[:-1], out=is_first[1:])
+    return np.asarray(hashes[is_first], np.intp)
 
 
 def _shapes(data: bytes) -> NDArray[np.float32]:
