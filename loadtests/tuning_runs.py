@@ -34,7 +34,7 @@ REQUESTS_A_LOOK = 100
 PATIENCE = 8 * 3600.0  # seconds, after which the tuner is judged by the pool that it has
 
 _FINALISTS = 3
-_MEASURED = 4000  # requests
+_MEASURED = 3000  # requests
 
 Pool = tuple[Setting, ...]
 

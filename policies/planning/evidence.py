@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import inf
 from statistics import fmean
 
+from policies.acceptance import WorkloadEstimate
 from policies.figures import Count, Positive, Size
 from policies.members import Member
 from policies.planning.forecasts import Stream, Usage
@@ -85,6 +86,13 @@ def sequences(router: Router, name: str) -> int:
     return member.load.total if member else 0
 
 
+def _usual_tokens_per_step(estimate: WorkloadEstimate) -> float:
+    """Over the long run. Prices follow a quicker figure, which may rest on a few requests."""
+    kinds = estimate.by_traits.values()
+    weights = [kind.count * kind.tokens for kind in kinds]
+    return max(1 / fmean([kind.usual for kind in kinds], weights), 1.0)
+
+
 def _evidence(setting: Setting, members: list[Member]) -> Evidence | None:
     member = max(members, key=lambda each: each.requests.total())
     band = member.estimates.at(max(member.load.total, 1))
@@ -93,7 +101,7 @@ def _evidence(setting: Setting, members: list[Member]) -> Evidence | None:
     workloads = {
         name: Accepted(
             estimate.requests,
-            max(estimate.tokens_per_step, 1.0),
+            _usual_tokens_per_step(estimate),
             tuple(estimate.positions.per_position),
         )
         for name, estimate in band.acceptance.workloads.items()
@@ -105,6 +113,8 @@ def _evidence(setting: Setting, members: list[Member]) -> Evidence | None:
     # An engine that is ailing says nothing about its setting.
     paces = [each.pace.factor for each in members if not each.warnings] or [1.0]
     limit, kv_tokens = member.load.limit, member.load.kv_tokens
+    if not member.engine.batch_limit and member.load.total <= limit:
+        limit = inf  # a burst of prefills can pass for a limit, so believe it only in a queue
     return Evidence(
         setting,
         times.count,

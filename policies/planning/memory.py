@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from math import log2
 
 from policies.figures import Size
 from policies.planning.evidence import Evidence
@@ -10,7 +9,8 @@ from policies.planning.lengths import family
 from policies.settings import Setting
 
 FAILURES_LAST = 7 * 24 * 3600.0  # seconds; a download or a driver may have been mended by then
-_LOADS_KEPT = 3  # for each setting, each about twice the next
+_LIKE_LOAD = 2.5  # loads within this factor are alike
+_LOADS_KEPT = 3  # for each setting, none alike
 _MOST_EVIDENCE = 256
 
 
@@ -43,7 +43,7 @@ class Memory:
             own = [
                 old
                 for old in self.evidence
-                if old.setting == new.setting and _octave(old) != _octave(new)
+                if old.setting == new.setting and not alike(old.batch, new.batch)
             ]
             self.evidence = [*others, *own[1 - _LOADS_KEPT :], new][-_MOST_EVIDENCE:]
 
@@ -66,5 +66,6 @@ class Memory:
         )
 
 
-def _octave(seen: Evidence) -> int:
-    return round(log2(seen.batch + 3))  # a step hardly differs between batches of 1 and 2
+def alike(load: float, other: float) -> bool:
+    """Whether two loads are near enough for one setting to suit both."""
+    return 1 / _LIKE_LOAD < (load + 4) / (other + 4) < _LIKE_LOAD  # 1 and 3 differ little

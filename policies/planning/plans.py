@@ -61,8 +61,7 @@ class Plan:
     def __init__(self, situation: Situation) -> None:
         self.situation = situation
         settings = dict.fromkeys([*situation.pool, *situation.candidates])
-        engines = len(situation.places)
-        self.performances = predict(situation.evidence, settings, situation.usage, engines)
+        self.performances = predict(situation.evidence, settings, situation.usage, situation.pool)
         self.forecaster = Forecaster(self.performances, situation.usage, situation.ceilings)
 
     @cached_property

@@ -9,12 +9,12 @@ from statistics import fmean
 
 from policies.planning.evidence import Accepted, Evidence
 from policies.planning.forecasts import Performance, Usage
-from policies.planning.lengths import extended, family, steady_positions
+from policies.planning.lengths import extended, family, looks_up, steady_positions
 from policies.planning.step_costs import StepCosts
 from policies.settings import Setting
 
-_REQUEST_SPREAD = 0.2  # the standard deviation of one request's tokens a step, as a share
-_MOST_REQUESTS = 400  # that an estimate rests on: the router forgets older ones
+_REQUEST_SPREAD = 0.25  # the standard deviation of one request's tokens a step, as a share
+_MOST_REQUESTS = 2000  # that an estimate rests on: the router forgets older ones
 _BORROWED = 60  # requests that another length's evidence is worth at most
 _OTHER_WORKLOADS = 0.5  # requests that other workloads' evidence is worth
 _EXTENSION_ERROR = 0.3  # of the tokens expected from positions that were never measured
@@ -29,7 +29,10 @@ class _Yield:
 
 
 def predict(
-    evidence: Sequence[Evidence], settings: Collection[Setting], usage: Usage, engines: int
+    evidence: Sequence[Evidence],
+    settings: Collection[Setting],
+    usage: Usage,
+    pool: Sequence[Setting],
 ) -> dict[Setting, Performance]:
     """Those of the settings whose drafter has run at some length. Later evidence is newer."""
     families: dict[Setting, dict[Setting, Evidence]] = {}
@@ -45,8 +48,8 @@ def predict(
         if (kin := families.get(family(setting)))
     }
     verified = {key: fmean([one.verified for one in each], shares) for key, each in yields.items()}
-    limit = max(seen.batch_limit or inf for seen in evidence)
-    costs = StepCosts(evidence, verified, min(max(usage.load / engines, 1.0), limit))
+    limit = _batch_limit([kin[each] for each in pool for kin in families.values() if each in kin])
+    costs = StepCosts(evidence, verified, min(max(usage.load / len(pool), 1.0), limit))
     prompts = fmean(
         [one.prompt_tokens / one.output_tokens for one in usage.streams.values()], shares
     )
@@ -61,21 +64,23 @@ def predict(
             cost.fixed,
             cost.slope,
             cost.prefill,
-            _slots(setting, families[family(setting)].values(), evidence, usage.context),
+            min(limit, _kv_slots(setting, families[family(setting)].values(), usage.context)),
             hypot(cost.doubt, noise, fmean([one.bias for one in each], shares)),
         )
 
     return {setting: performance(setting) for setting in settings if setting in yields}
 
 
-def _slots(
-    setting: Setting, kin: Collection[Evidence], evidence: Sequence[Evidence], context: float
-) -> float:
-    """The KV cache is what the drafter leaves. The batch limit is common to all settings."""
+def _batch_limit(evidence: Sequence[Evidence]) -> float:
+    """It is common to all settings, and no lower than any batch that was seen."""
+    limit = max((seen.batch_limit for seen in evidence if seen.batch_limit), default=inf)
+    return limit if all(seen.batch <= 1.05 * limit for seen in evidence) else inf
+
+
+def _kv_slots(setting: Setting, kin: Collection[Evidence], context: float) -> float:
+    """The sequences that fit in the KV cache that the drafter leaves."""
     nearest = min(kin, key=lambda seen: abs(seen.setting.length - setting.length))
-    limits = [seen.batch_limit for seen in evidence if seen.batch_limit]
-    limit = nearest.batch_limit or max(limits, default=inf)
-    return min(limit, (nearest.kv_tokens or inf) / max(context, 1.0))
+    return (nearest.kv_tokens or inf) / max(context, 1.0)
 
 
 def _yield(setting: Setting, workload: str, kin: Sequence[Evidence]) -> _Yield:
@@ -88,16 +93,16 @@ def _yield(setting: Setting, workload: str, kin: Sequence[Evidence]) -> _Yield:
         for name, accepted in seen.workloads.items()
     ]
     drafts = [(weight, _positions(source, accepted)) for weight, accepted, source in sources]
-    # n-gram lookup has a draft in only some steps, and positions are shares of those.
-    gained = sum(weight * (accepted.tokens_per_step - 1) for weight, accepted, _ in sources)
-    possible = sum(weight * sum(positions) for weight, positions in drafts)
-    drafting = min(gained / possible, 1.0) if possible else 0.0
     known = _pooled(drafts)
+    # Positions give only the shape. n-gram lookup, for one, has a draft in just some steps.
+    gained = sum(weight * (accepted.tokens_per_step - 1) for weight, accepted, _ in sources)
+    shaped = sum(weight * sum(known[: len(positions)]) for weight, positions in drafts)
+    drafting = gained / shaped if shaped else 0.0
     positions = extended(known, length)
-    tokens = 1 + drafting * sum(positions)
+    tokens = 1 + min(drafting * sum(positions), length)
     return _Yield(
         tokens,
-        drafting * length,
+        min(drafting, 1.0) * length if looks_up(setting) else length,
         _REQUEST_SPREAD / sqrt(sum(weight for weight, _ in drafts)),
         _EXTENSION_ERROR * drafting * sum(positions[len(known) :]) / tokens,
     )

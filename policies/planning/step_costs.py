@@ -11,7 +11,7 @@ Priors are shares of measured times, which keeps this free of any time scale.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import hypot, sqrt
+from math import hypot, inf, sqrt
 from statistics import fmean
 
 import numpy as np
@@ -31,6 +31,7 @@ _SCATTER = 0.05
 _STEP_ERROR = 0.01  # of the router's step time at the load that it sees
 _BEND = 0.06  # how far a real curve may be from a line, between very different loads
 _SLOPE_ERROR = 0.4  # the router sees a narrow range of loads, so its terms are far less sure
+_CREDIBLE = 3.0  # standard errors
 
 _Term = tuple[str, Setting | None]
 _Terms = dict[_Term, float]
@@ -59,12 +60,15 @@ class StepCosts:
             self._priors |= self._own_priors(setting, evidence)
         self._columns = {term: column for column, term in enumerate(self._priors)}
         self._mean, self._scale = np.array(list(self._priors.values())).T
-        facts = [fact for each in evidence for fact in self._facts(each)]
-        rows = np.array([self._row(terms) / error for terms, _, error in facts])
-        surprises = np.array([value / error for _, value, error in facts]) - rows @ self._mean
-        rows *= self._scale
-        self._covariance = np.linalg.inv(np.eye(len(self._mean)) + rows.T @ rows)
-        self._mean = self._mean + self._scale * (self._covariance @ rows.T @ surprises)
+        self._covariance = np.eye(len(self._mean))  # in units of `_scale`
+        latest = {seen.setting: seen for seen in evidence}
+        for seen in latest.values():
+            for fact in self._facts(seen):
+                self._learn(*fact, limit=inf)
+        # A figure from another load is the best guide to the slope, unless it is out of date.
+        for seen in evidence:
+            if seen is not latest[seen.setting]:
+                self._learn(*self._facts(seen)[0], limit=_CREDIBLE)
 
     def of(self, setting: Setting, context: float, prefilled: float) -> StepCost:
         """For sequences that hold `context` tokens, and each bring `prefilled` to a step."""
@@ -80,6 +84,17 @@ class StepCosts:
         row *= self._scale
         doubt = sqrt(max(float(row @ self._covariance @ row), 0.0)) / step
         return StepCost(step - batch * (slope + prefill * prefilled), slope, prefill, doubt)
+
+    def _learn(self, terms: _Terms, value: float, error: float, limit: float) -> None:
+        """Take in one measurement, unless it is more than `limit` standard errors out."""
+        row = self._row(terms)
+        surprise = value - row @ self._mean
+        row *= self._scale
+        direction = self._covariance @ row
+        variance = row @ direction + error**2
+        if surprise**2 <= limit**2 * variance:
+            self._mean = self._mean + self._scale * direction * (surprise / variance)
+            self._covariance -= np.outer(direction, direction / variance)
 
     def _shared_priors(self, evidence: Sequence[Evidence]) -> dict[_Term, tuple[float, float]]:
         weights = [(each.step / (each.slope_doubt + each.step / 1e4)) ** 2 for each in evidence]

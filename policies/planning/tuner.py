@@ -20,13 +20,12 @@ from typing import Any
 from policies.planning.forecasts import Forecaster
 from policies.planning.lengths import family
 from policies.planning.limits import Limits
-from policies.planning.memory import Memory, Tried
+from policies.planning.memory import Memory, Tried, alike
 from policies.planning.plans import Place, Plan, Situation, gain
 from policies.planning.proposals import Proposal, overload, propose, repays
 from policies.settings import Setting
 
 _FIRST_RESTART_TIME = 180.0  # seconds, until one has been timed
-_LIKE_LOAD = 2.5  # loads within this factor are alike
 _TIE = 0.003  # of the pool's throughput; a trial that is this close is not worth undoing,
 _AS_FAST = 0.95  # if it is about as fast by itself
 _STARVED = 1.5  # times a fair share of the pool's requests, after which a trial ends regardless
@@ -169,11 +168,7 @@ class Tuner:
         return Plan(replace(situation, candidates=tuple(allowed)))
 
     def _trials_at(self, load: float) -> list[Tried]:
-        return [
-            trial
-            for trial in self.memory.trials
-            if 1 / _LIKE_LOAD < (trial.load + 4) / (load + 4) < _LIKE_LOAD
-        ]
+        return [trial for trial in self.memory.trials if alike(trial.load, load)]
 
     def _propose(self, plan: Plan, now: float, first: str | None = None) -> Proposal | None:
         situation, limits = plan.situation, self.limits
