@@ -10,7 +10,7 @@ _REFRESH = 0.1  # seconds for which the count of other replicas' requests may be
 _KV_FULL = 0.9  # above this, a queue is put down to the KV cache and not to the batch limit
 _CONFIRMATIONS = 3  # of a queue, before a limit is believed: a burst of prefills queues briefly too
 _QUEUED_STEPS = 8  # a wait of this many steps is a queue
-_RETEST = 30  # readings without a queue, after which a learned limit is raised a little
+_RETEST = 15  # readings without a queue, after which a learned limit is raised a little
 
 
 class Load:
@@ -127,7 +127,7 @@ class Load:
             self._queues.clear()
             self._calm += 1
             if self._calm % _RETEST == 0:
-                self.limit *= 1.05
+                self.limit = self.limit * 1.05 + 1
         self.limit = max(self.limit, self.engine.batch_limit or reading.running)
 
     def note_wait(self, ahead: int, steps_waited: float) -> None:

@@ -20,6 +20,7 @@ _YOUNG = 20  # requests within which a surprise is blamed on the estimate, not o
 _WARMING_UP = 5.0  # a young estimate this many times too slow was taken from a cold engine
 _UNCOUNTED_NOISE = 0.1**2  # what not knowing its steps adds to a request's log step time
 _SHARED_NOISE = 0.005**2  # the variance of the part of that error which a batch has in common
+_MOSTLY_UNCOUNTED = 0.2  # with a smaller share of counted replies, /metrics sets the level
 _CLIP = 3.0  # standard deviations
 
 
@@ -55,7 +56,7 @@ class Member:
 
     def acceptance(self, band: Band) -> AcceptanceEstimate:
         """The setting's estimate, or this engine's own while its acceptance has collapsed."""
-        if not self.watch.collapsed or self._counted < 0.2:
+        if not self.watch.collapsed or self._counted < _MOSTLY_UNCOUNTED:
             return band.acceptance
         if id(band) not in self._own:
             self._own[id(band)] = band.acceptance.weakened(max(self.watch.share, 0.0))
@@ -73,7 +74,7 @@ class Member:
             share = max(self.watch.share, 0.0)
             found.append(f"acceptance has collapsed to {share:.0%} of what is usual")
         if self.pace.is_slow and not self.load.is_full:  # preemption makes requests slow too
-            unit = "steps" if self.plain or self._counted >= 0.2 else "tokens"
+            unit = "steps" if self.plain or self._counted >= _MOSTLY_UNCOUNTED else "tokens"
             found.append(f"{unit} take {self.pace.factor:.1f} times as long as is usual")
         return found
 
@@ -114,7 +115,7 @@ class Member:
         self.counters.add(counts, 0.9)
         self._counter_steps = 0.8 * self._counter_steps + reading.generated - counts.accepted
         self._counter_tokens = 0.8 * self._counter_tokens + reading.generated
-        if self._counted < 0.2:
+        if self._counted < _MOSTLY_UNCOUNTED and self.source is not None:
             self.watch.judge_counters(counts)
             self._anchor(self.estimates.at(reading.running))
 
