@@ -62,7 +62,7 @@ class Journal:
         """What `save` takes, or None if there is nothing worth a file."""
         stored = self._stored
         learned = any(pool.memory.evidence for pool in stored.pools.values())
-        return msgspec.to_builtins(stored) if learned or stored.decisions else None
+        return msgspec.to_builtins(stored) if learned or stored.decisions or stored.kept else None
 
     def save(self, snapshot: Any) -> None:
         if snapshot is not None:

@@ -1,12 +1,12 @@
 """Advice on one model's pool, in figures and in plain words."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from policies.planning.forecasts import Usage
-from policies.planning.lengths import ADAPTIVE, SCHEDULE, family, varies_with_load
+from policies.planning.lengths import ADAPTIVE, SCHEDULE, family, name_among, varies_with_load
 from policies.settings import Setting
 
 _WORTH_TRAINING = 0.03  # of decoding time
@@ -35,17 +35,18 @@ class Advice:
     flexible: dict[str, Any] | None = None  # a speculative config for load that varies
 
 
-def describe_pool(pool: Sequence[Setting]) -> str:
-    parts = [f"{count} × {setting.label}" for setting, count in Counter(pool).most_common()]
+def describe_pool(pool: Sequence[Setting], known: Collection[Setting]) -> str:
+    parts = [f"{n} × {name_among(setting, known)}" for setting, n in Counter(pool).most_common()]
     return " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 1 else parts)
 
 
-def instruction(pool: Sequence[Setting]) -> str:
+def instruction(pool: Sequence[Setting], known: Collection[Setting]) -> str:
     if len(set(pool)) > 1:
-        return f"Run {describe_pool(pool)}"
+        return f"Run {describe_pool(pool, known)}"
     if not pool[0].speculates:
         return "Turn speculation off"
-    return f"Make them all the same, {pool[0].label}" if len(pool) > 1 else f"Run {pool[0].label}"
+    name = name_among(pool[0], known)
+    return f"Make them all the same, {name}" if len(pool) > 1 else f"Run {name}"
 
 
 def ceiling_reasons(fastest: Setting | None, excess: float) -> list[str]:

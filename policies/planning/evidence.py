@@ -38,7 +38,6 @@ class Evidence:
     prefilled: Size  # tokens a step
     slope: Size  # for each sequence, with its context
     slope_doubt: Size
-    context_slope: Size  # for each token held
     prefill: Size  # for each token
     batch_limit: Positive | None = None
     kv_tokens: Positive | None = None
@@ -125,7 +124,6 @@ def _evidence(setting: Setting, members: list[Member]) -> Evidence | None:
         times.prefill,
         curve.slope + curve.context_slope * context,
         curve.slope_doubt,
-        curve.context_slope,
         curve.prefill_time_per_token,
         limit if 0 < limit < inf else None,
         kv_tokens if 0 < kv_tokens < inf else None,

@@ -1,7 +1,7 @@
 """A drafter's lengths, and what one length says about the acceptance of another."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
@@ -21,6 +21,14 @@ _DECAY = 0.97  # of the chance of acceptance, for each position past those that 
 def family(setting: Setting) -> Setting:
     """What settings have in common that differ only in length."""
     return replace(setting, length=0)
+
+
+def name_among(setting: Setting, others: Iterable[Setting]) -> str:
+    """The setting's label, with its checkpoint where another setting has the same method."""
+    shared = any(
+        each.method == setting.method and each.drafter != setting.drafter for each in others
+    )
+    return f"{setting.label} ({setting.drafter})" if shared and setting.drafter else setting.label
 
 
 def drafts_a_block(setting: Setting) -> bool:

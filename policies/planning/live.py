@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from math import inf
 
 from policies.planning.advice import (
     Advice,
@@ -14,7 +13,7 @@ from policies.planning.advice import (
     weakness_reasons,
 )
 from policies.planning.forecasts import Forecast
-from policies.planning.lengths import family
+from policies.planning.lengths import family, name_among
 from policies.planning.plans import Plan, Situation, gain
 from policies.settings import Setting
 
@@ -65,14 +64,15 @@ def advise(situation: Situation, min_gain: float, loads: tuple[float, float] | N
 
 
 def _summary(plan: Plan, pool: list[Setting], ratio: float, changes: bool, unsure: bool) -> str:
+    known = plan.performances
     if not changes:
         if unsure:
             return "Not enough evidence that another pool is better: keep the pool as it is."
-        return f"Keep the pool as it is, {describe_pool(pool)}: no change would gain enough."
+        return f"Keep the pool as it is, {describe_pool(pool, known)}: no change gains enough."
     if plan.present.excess > 1:
-        return f"{instruction(pool)}, to lower latency towards its ceiling."
+        return f"{instruction(pool, known)}, to lower latency towards its ceiling."
     hedge = "perhaps" if unsure else "about"
-    return f"{instruction(pool)}, for {hedge} {ratio - 1:.0%} more throughput."
+    return f"{instruction(pool, known)}, for {hedge} {ratio - 1:.0%} more throughput."
 
 
 def _uniform_pools(plan: Plan) -> dict[Setting, Forecast]:
@@ -105,8 +105,9 @@ def _findings(
             figures = ", ".join(f"{value:.1f} on {name}" for name, value in tokens.items())
             verb = "makes" if setting in measured else "has not run, but other lengths predict"
             found.append(f"{setting.label} {verb} these tokens a step: {figures}.")
+    now = plan.present.tokens_per_second
     ranks = [
-        f"{setting.label} {each.tokens_per_second / plan.present.tokens_per_second:.2f}×"
+        f"{name_among(setting, uniform)} {each.tokens_per_second / now:.2f}×"
         for index, (setting, each) in enumerate(uniform.items())
         if index < 3 or not setting.speculates
     ]
@@ -116,7 +117,7 @@ def _findings(
     found += ceiling_reasons(fastest if ruled_out else None, forecast.excess)
     for setting, each in plan.performances.items():
         cramped = each.slots < usage.load / len(pool) and setting not in pool
-        if cramped and each.slots < min(plan.performances[one].slots for one in pool) < inf:
+        if cramped and each.slots < min(plan.performances[one].slots for one in pool):
             found.append(f"{setting.label} leaves KV memory for only {each.slots:.0f} sequences.")
             break
     if not situation.mixed:
@@ -135,7 +136,7 @@ def _doubts(plan: Plan, pool: list[Setting], changes: bool) -> list[str]:
         doubts.append(
             f"The speed of {', '.join(vague[:5])} is uncertain: try it on one engine first."
         )
-    unknown = [family(setting).label for setting in plan.unknown]
+    unknown = [name_among(family(setting), situation.candidates) for setting in plan.unknown]
     if not unknown and not changes and len(plan.performances) == 1:
         doubts.append("Only one setting has run. List others under `tuning.candidates`.")
     elif unknown:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from policies.planning.forecasts import Forecaster
+from policies.planning.lengths import name_among
 from policies.planning.plans import Place, Plan, gain
 from policies.settings import Setting
 
@@ -33,7 +34,7 @@ def propose(
     if not places:
         return None
     for setting in plan.unknown:
-        reason = f"{setting.label} is a candidate that has never run here"
+        reason = f"{name_among(setting, plan.situation.candidates)} has never run here"
         return Proposal(_scout(plan, places, setting, first), setting, _UNKNOWN_GAIN, 2, reason)
     hope = plan.hope(tried)
     if hope and hope[1] >= 2 * least - 1:

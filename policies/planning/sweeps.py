@@ -16,7 +16,13 @@ from policies.planning.advice import (
 )
 from policies.planning.curves import Point, at_length
 from policies.planning.forecasts import Forecaster, Performance, Stream, Usage
-from policies.planning.lengths import drafts_a_block, family, usual_lengths, varies_with_load
+from policies.planning.lengths import (
+    drafts_a_block,
+    family,
+    name_among,
+    usual_lengths,
+    varies_with_load,
+)
 from policies.planning.limits import Ceilings, Limits
 from policies.planning.search import best_pool
 from policies.settings import Setting
@@ -202,9 +208,9 @@ def _summary(
     if len(ratings) == 1:
         return "Not enough evidence: the sweep has only its plain baseline."
     if not any(setting.speculates for setting in pool):
-        return f"{instruction(pool)}: no setting that fits beats a plain engine."
+        return f"{instruction(pool, ratings)}: no setting that fits beats a plain engine."
     hedge = "perhaps" if unsure else "about"
-    return f"{instruction(pool)}, for {hedge} {speedup:.2f}× the throughput of no speculation."
+    return f"{instruction(pool, ratings)}, for {hedge} {speedup:.2f}× the throughput of no speculation."
 
 
 def _conditions(usage: Usage, level: int | None, levels: int) -> str:
@@ -224,12 +230,10 @@ def _findings(pool: list[Setting], ratings: Mapping[Setting, Rating]) -> list[st
         found.append(f"{setting.label} {verb} {figures}.")
         lengths = [each.length for each in ratings if family(each) == family(setting)]
         if len(lengths) > 1 and setting.length == max(lengths) < max(usual_lengths(setting)):
-            found.append(
-                f"{setting.label} is the longest that was run. A longer one may do better."
-            )
-    others = [f"{s.label} {each.speedup:.2f}×" for s, each in ratings.items() if s not in pool]
-    if others:
-        found.append(f"The best of the others: {', '.join(others[:3])}.")
+            found.append(f"{setting.label} is the longest that was run; longer may be better.")
+    if others := [setting for setting in ratings if setting not in pool][:3]:
+        ranks = [f"{name_among(each, ratings)} {ratings[each].speedup:.2f}×" for each in others]
+        found.append(f"The best of the others: {', '.join(ranks)}.")
     if len(set(pool)) > 1:
         found.append("The mixed pool pays because each workload can go where it does best.")
     return found

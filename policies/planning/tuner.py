@@ -18,7 +18,7 @@ from enum import StrEnum
 from typing import Any
 
 from policies.planning.forecasts import Forecaster
-from policies.planning.lengths import family
+from policies.planning.lengths import family, name_among
 from policies.planning.limits import Limits
 from policies.planning.memory import Memory, Tried, alike
 from policies.planning.plans import Place, Plan, Situation, gain
@@ -217,10 +217,9 @@ class Tuner:
         kept = won or (needed and ratio >= 1 - _TIE * (1 if slower else 5))
         self.memory.note_trial(Tried(trial.setting, now, now_seen.usage.load, kept))
         evidence = _comparison(plan, place, ratio, speeds)
-        reason = (
-            f"at like load the pool does {abs(ratio - 1):.1%} {'better' if ratio >= 1 else 'worse'}"
-            f" with {trial.setting.label} here than with {trial.origin.label}"
-        )
+        new, old = (name_among(each, speeds) for each in (trial.setting, trial.origin))
+        verdict = f"{abs(ratio - 1):.1%} {'better' if ratio >= 1 else 'worse'}"
+        reason = f"at like load the pool does {verdict} with {new} here than with {old}"
         if kept:
             self._end(now)
             reason += "" if ratio >= 1 else ", which is too little to restart it for"
@@ -228,7 +227,7 @@ class Tuner:
                 Decision(place.name, Action.KEEP, trial.origin, trial.setting, reason, evidence)
             ]
         if ratio >= 1:
-            reason = f"{trial.setting.label} adds nothing, and is slower than {trial.origin.label}"
+            reason = f"{new} adds nothing to the pool, and at like load is slower than {old}"
         if why := overload(plan, place, load):
             self.waiting = f"{place.name} can't be rolled back yet, for the other engines: {why}"
             return []
@@ -287,5 +286,7 @@ def _comparison(
         "load": round(plan.situation.usage.load, 1),
         "gain": round(ratio, 4),
         "tokens_per_step": {name: round(value, 2) for name, value in tokens.items()},
-        "tokens_per_second_at_like_load": {key.label: round(n, 1) for key, n in speeds.items()},
+        "tokens_per_second_at_like_load": {
+            name_among(setting, speeds): round(speed, 1) for setting, speed in speeds.items()
+        },
     }
