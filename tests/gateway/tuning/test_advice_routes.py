@@ -1,11 +1,15 @@
 """/admin/advice and `advise --gateway`, in front of emulated engines."""
 
 import asyncio
+import json
+from functools import partial
 
 import pytest
+from typer.testing import CliRunner
 
 from engines.emulator.options import Options
 from engines.emulator.server import emulate
+from gateway.cli import build_app
 from policies.settings import Setting
 from tests.support.gateways import CHAT, chat
 
@@ -86,3 +90,12 @@ async def test_with_tuning_off_there_is_no_advice(emulated, serve):
     served = await serve(await emulated(MTP), tuning={"mode": "off"})
     found = await advice(served)
     assert found["pool"] == [] and "`tuning.mode` is off" in found["summary"]
+
+
+async def test_the_command_asks_a_gateway_with_the_admin_key(emulated, serve):
+    served = await serve(await emulated(MTP), auth={"admin_key": "secret"})
+    words = ["advise", "--gateway", served.url, "--engines", "3", "--json"]
+    run = partial(asyncio.to_thread, CliRunner().invoke, build_app(["advise"]), words)
+    assert "needs its admin key" in str((await run()).exception)
+    done = await run(env={"DRAFTGATE_ADMIN_KEY": "secret"})
+    assert json.loads(done.stdout)["pool"] == [MTP] * 3
