@@ -40,6 +40,7 @@ class Monitoring:
         self._log = RequestLog()
         self._memory = MemoryWatch()
         self._dropped_at: float | None = None
+        configure_log(gateway.config.logging)  # before the first line
         gateway.listeners.append(self._note)
         gateway.fleet.on_change.append(self._follow_pool)
 

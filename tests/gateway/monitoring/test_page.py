@@ -1,0 +1,148 @@
+"""The dashboard, in headless Chromium."""
+
+import re
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.support.programs import require
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
+MARKUP = "<img/src=x/onerror=alert(1)><b>"
+PHONE = {"width": 360, "height": 740}
+
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture
+async def page():
+    """A test fails if its page throws, breaks its own policy, or asks another host for anything."""
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=require("chromium"), args=FLAGS)
+        page, errors, origins = await browser.new_page(color_scheme="light"), [], set()
+        page.on("pageerror", errors.append)
+        page.on("console", lambda line: "Policy" in line.text and errors.append(line.text))
+        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
+        await page.clock.install()
+        yield page
+        await browser.close()
+    assert not errors
+    assert len(origins) == 1
+
+
+async def poll(page):
+    await page.clock.run_for(2100)
+
+
+async def overflows(page):
+    return await page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+async def test_it_shows_whether_speculation_pays_for_which_workload_and_why(busy, page):
+    gateway = await busy()
+    await gateway.http.get("/admin/advice")
+    state = (await gateway.http.get("/admin/overview")).json()
+    await page.goto(f"{gateway.url}/dashboard/")
+
+    verdict = page.locator("#verdict")
+    await expect(verdict.locator("h2")).to_have_text("Speculation is paying")
+    await expect(verdict.locator(".speedup")).to_have_text(f"{state['overall']['speedup']:.2f}×")
+    await expect(verdict.locator(".badge")).to_have_text("measured")
+    speedups = [f"{each['speedup']:.2f}×" for each in state["by_workload"].values()]
+    await expect(verdict.locator(".workload > b")).to_have_text(speedups)
+    await expect(page.locator("#advice .summary")).not_to_contain_text("no engine has answered")
+    await expect(page.locator("#notices")).not_to_contain_text("SIMULATED")
+
+    shares = state["engines"][1]["workloads"]["math"]["per_position"]
+    cells = page.locator(".heatmap tr", has_text="math").locator(".heat")
+    await expect(cells).to_have_text([str(int(100 * share + 0.5)) for share in shares])
+    await expect(page.locator(".sankey path")).to_have_count(8)
+
+    await page.locator(".request summary").first.click()
+    await gateway.chat(headers={"x-request-id": "newer"})
+    async with page.expect_response(re.compile("requests")):
+        await poll(page)
+    await expect(page.locator(".request[open]")).to_contain_text("next in turn")
+    await expect(page.locator("#requests")).not_to_contain_text("newer")
+
+    await page.locator('[data-chart="Throughput"]').hover()
+    await expect(page.locator("#readout")).to_contain_text("tool_use")
+    await page.set_viewport_size(PHONE)
+    assert not await overflows(page)
+
+
+async def test_it_starts_empty_marks_old_figures_and_comes_back(engine, serve, page):
+    only = await engine()
+    gateway = await serve(only)
+    gateway.gateway.simulated = True
+    await page.goto(f"{gateway.url}/dashboard")
+    await expect(page.locator("#verdict")).to_contain_text("Waiting for traffic")
+    await expect(page.locator("#notices")).to_contain_text("SIMULATED")
+    assert not re.search("NaN|undefined|null", await page.inner_text("body"))
+
+    await page.context.set_offline(True)
+    await expect(page.locator("#connection")).to_have_text("Disconnected")
+    await expect(page.locator("#trouble")).to_contain_text("These figures are from")
+    await only.stop()
+    await gateway.status_of("a", "down")
+    await page.context.set_offline(False)
+    await expect(page.locator("#verdict")).to_contain_text("No engine is up")
+    await expect(page.locator("#notices")).to_contain_text("a is down")
+    await expect(page.locator("#trouble")).to_be_hidden()
+
+
+async def test_it_asks_for_the_admin_key_and_shows_nothing_without_it(engine, serve, page):
+    gateway = await serve(await engine(model="private"), auth={"admin_key": "right"})
+    for route in ("overview", "history"):
+        assert (await gateway.http.get(f"/admin/{route}")).status_code == 401
+    reply = await page.goto(f"{gateway.url}/dashboard")
+    assert "default-src 'none'" in reply.headers["content-security-policy"]
+
+    for key, refusal in (("wrong", "refused"), ("ключ", "ASCII"), ("right", None)):
+        await page.get_by_label("Admin key").fill(key)
+        await page.keyboard.press("Enter")
+        if refusal:
+            await expect(page.locator("#refusal")).to_contain_text(refusal)
+    await expect(page.locator("#about")).to_contain_text("private")
+    await page.reload()
+    await expect(page.locator("#about")).to_contain_text("private")
+    assert "right" not in page.url + await page.evaluate("JSON.stringify(localStorage)")
+
+    await page.get_by_text("Forget key").click()
+    await expect(page.get_by_label("Admin key")).to_be_visible()
+    assert "private" not in await page.content()
+
+
+async def test_closed_admin_routes_are_explained_in_either_theme(engine, serve, page):
+    gateway = await serve(await engine(), auth={"api_keys": [{"name": "app", "key": "k"}]})
+    await page.goto(f"{gateway.url}/dashboard")
+    await expect(page.locator("#trouble")).to_contain_text("Set `auth.admin_key`")
+
+    body, light, dark = page.locator("body"), "rgb(243, 245, 247)", "rgb(13, 17, 23)"
+    await expect(body).to_have_css("background-color", light)
+    await page.emulate_media(color_scheme="dark")
+    await expect(body).to_have_css("background-color", dark)
+    await page.get_by_text("Theme").click()
+    await page.reload()
+    await expect(body).to_have_css("background-color", light)
+
+
+async def test_names_stay_text_and_a_large_pool_fits_a_phone(engine, serve, page):
+    engines = [await engine(model=MARKUP) for _ in range(12)]
+    entries = [{"name": f"{n}".rjust(63, "w"), "url": each.url} for n, each in enumerate(engines)]
+    gateway = await serve(*entries, classifier={"workloads": [{"name": "constructor"}]})
+    gateway.gateway.warn("test", MARKUP)
+    headers = {"x-request-id": MARKUP, "x-draftgate-workload": "constructor"}
+    assert (await gateway.chat(model=MARKUP, headers=headers)).status_code == 200
+    await engines[11].stop()
+    await gateway.status_of(entries[11]["name"], "down")
+    await page.set_viewport_size(PHONE)
+    await page.goto(f"{gateway.url}/dashboard")
+
+    for part in ("#about", "#notices", "#requests"):
+        await expect(page.locator(part)).to_contain_text(MARKUP)
+    await expect(page.locator("img")).to_have_count(1)
+    await expect(page.locator(".engine:visible")).to_have_count(8)
+    await expect(page.locator(".engine").first).to_contain_text("down")
+    await expect(page.locator("#flows")).to_contain_text("12 engines")
+    assert not await overflows(page)
