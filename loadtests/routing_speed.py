@@ -17,17 +17,18 @@ from policies.router import Router
 from policies.settings import Setting
 from policies.workloads import WORKLOADS
 
-REQUESTS = 4000
-ROUNDS = 5  # the quickest is reported: the others were disturbed
+REQUESTS = 100  # a round
+WARM_UP = 3000
+ROUNDS = 100  # the quickest is reported: the others were disturbed
 
 
 def _least_microseconds(work: Callable[[], object], times: int) -> float:
     rounds = []
     for _ in range(ROUNDS):
-        start = time.process_time()
+        start = time.perf_counter()
         for _ in range(times):
             work()
-        rounds.append(time.process_time() - start)
+        rounds.append(time.perf_counter() - start)
     return min(rounds) / times * 1e6
 
 
@@ -43,7 +44,7 @@ def router_time(engine_count: int, policy: str) -> float:
     ]
     requests = deque(
         Request(str(i), "m", WORKLOADS[i % 4], prompt_tokens=500, prefixes=((1, 100), (i + 2, 500)))
-        for i in range(REQUESTS * ROUNDS)
+        for i in range(WARM_UP + REQUESTS * ROUNDS)
     )
     running: deque[Placement] = deque()
 
@@ -57,6 +58,8 @@ def router_time(engine_count: int, policy: str) -> float:
             assert observation
             router.learn(observation, now)
 
+    for _ in range(WARM_UP):
+        one()
     return _least_microseconds(one, REQUESTS)
 
 
@@ -70,13 +73,13 @@ def _conversation(messages: int, characters: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    print("| work | µs of CPU |\n|---|---|")
+    print("| work | µs |\n|---|---|")
     for policy in ("adaptive", "least_load"):
         for engines in (4, 64):
             spent = router_time(engines, policy)
             print(f"| route, finish and learn: `{policy}`, {engines} engines | {spent:.0f} |")
     for messages, size in ((3, 2_000), (1, 200_000), (201, 200_000)):
-        spent = _least_microseconds(partial(measure_prompt, _conversation(messages, size)), 1000)
+        spent = _least_microseconds(partial(measure_prompt, _conversation(messages, size)), 50)
         print(f"| measure a prompt: {size // 1000} KB, messages: {messages} | {spent:.0f} |")
     target, start = "Qwen/Qwen3-8B", time.process_time()
     Simulation(target, pools.mixed(target, 4), users=128).run(100_000)
