@@ -25,12 +25,8 @@ from engines.training.steps import TRAINER_STEP, Step, Training
 Say = Callable[[str], None]
 
 # Only figures are taken from a log, since `prepare-data` prints a sample, which is a user's text.
-_FIGURES = {
-    "epoch": re.compile(r"\bepoch=(\d+)"),
-    "step": re.compile(r"\bglobal_step=(\d+)"),
-    "loss": re.compile(r"\btrain/loss=([\d.e+-]*\d|nan|inf)"),
-    "samples": re.compile(r"\| *(\d+/\d+) \["),
-}
+_TRAINED = re.compile(r"\btrain/loss=([^\s,]+).*?\bepoch=(\d+).*?\bglobal_step=(\d+)", re.S)
+_COUNTED = re.compile(r"\| *(\d+)/(\d+) \[")  # a progress bar
 _CORE_ERROR = re.compile(r"^\(EngineCore.*?\] ([\w.]*Error: .*)", re.M)
 
 
@@ -103,7 +99,7 @@ async def _run_command(training: Training, step: Step, server: Group | None, say
         start = log.tell()
         group = Group(step.argv, launch.environment(), log)
     try:
-        await _watch(group, server, lambda: _progress(launch.log, start), say)
+        await _watch(group, server, lambda: _progress(training, step, start), say)
         if group.status is None and server and server.status is not None:
             raise StepFailed(_server_obituary(training, server.status))
     finally:
@@ -135,7 +131,10 @@ async def _watch(group: Group, server: Group | None, progress: Callable[[], str]
             say(f"running for {now - began:.0f} s{progress()}")
 
 
-def _progress(log: Path, start: int) -> str:
-    text = "\n".join(log_tail(log, 200, start))
-    found = {name: pattern.findall(text) for name, pattern in _FIGURES.items()}
-    return "".join(f", {name} {values[-1]}" for name, values in found.items() if values)
+def _progress(training: Training, step: Step, start: int) -> str:
+    text = "\n".join(log_tail(training.log(step.name), 200, start))
+    if found := _TRAINED.findall(text):
+        loss, epoch, steps = found[-1]
+        return f": epoch {int(epoch) + 1} of {training.epochs}, step {steps}, loss {loss}"
+    found = _COUNTED.findall(text) if step.name != TRAINER_STEP else []
+    return ": {} of {} samples".format(*found[-1]) if found else ""

@@ -1,6 +1,7 @@
 """The commands that train a drafter, in order. Their flags are those of `speculators` 0.9."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -97,8 +98,11 @@ class Training:
         args = _without(self.engine.args, list(own))
         args += [word for flag, values in own.items() for word in (flag, *values)]
         setting = Setting.from_config(extract | {"draft_model_config": layers})
-        log = self.log("server")
-        return replace(self.engine, setting=setting, args=tuple(args), port=self.port, log=log)
+        env = dict(self.engine.env)
+        if "VLLM_API_KEY" in env or "VLLM_API_KEY" in os.environ:
+            env["VLLM_API_KEY"] = ""  # the trainer can't send one
+        server = replace(self.engine, setting=setting, args=tuple(args), env=env)
+        return replace(server, port=self.port, log=self.log("server"))
 
     def steps(self) -> list[Step]:
         steps = [self._convert(self.drafter)] if self.drafter and self.drafter.foreign else []

@@ -70,6 +70,8 @@ class Export:
         outputs = [self.out / name for name in (*names, dataset.MANIFEST)]
         if self.prompts and self.prompts.resolve() in {each.resolve() for each in files + outputs}:
             raise UsageError(f"--prompts would replace {self.prompts}; choose another name")
+        if self.prompts and self.prompts.exists() and not self.prompts.is_file():
+            raise UsageError(f"--prompts must name a file, and {self.prompts} is not one")
         taken = [name for name in names if (self.out / name).exists()]
         if taken and not (self.out / dataset.MANIFEST).exists():
             message = f"{self.out / taken[0]} is not from an earlier export; choose another --out"

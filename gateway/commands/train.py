@@ -91,6 +91,8 @@ def _carry_out(options: Options, data: Path, check_disk: bool) -> Training:
     _show_summary(prepared)
     fits = _show_disk(prepared)
     if options.dry_run:
+        if not fits:
+            print("warning: the disk is too small", file=sys.stderr)
         _show_commands(training)
         return training
     require_samples(prepared)

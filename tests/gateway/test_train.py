@@ -13,7 +13,7 @@ import yaml
 from typer.testing import CliRunner
 
 from engines.catalog import TARGETS
-from engines.training import disk, models
+from engines.training import disk, models, runner
 from gateway.cli import build_app
 from gateway.config import load_config
 from gateway.errors import UsageError
@@ -202,7 +202,8 @@ def test_it_resumes_at_the_step_that_did_not_finish(bench, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_neither_trainer_nor_server_outlives_it(bench, number):
-    argv, env = [DRAFTGATE, *bench.argv("--from-scratch")], os.environ | {"FAKE_TRAINER": "hang"}
+    argv = [DRAFTGATE, *bench.argv("--from-scratch")]
+    env = os.environ | {"FAKE_TRAINER": "hang", "VLLM_API_KEY": "the-pools"}
     with subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL) as process:
         try:
             calls = wait_for(lambda: bench.calls.exists() and read_lines(bench.calls)[1:], 60)
@@ -212,6 +213,7 @@ def test_neither_trainer_nor_server_outlives_it(bench, number):
             process.send_signal(number)
     [server] = read_lines(bench.data / "eagle3/logs/server.log")
     assert (server["env"]["HIP_VISIBLE_DEVICES"], calls[0]["gpus"]) == ("0", "1")
+    assert not server["env"]["VLLM_API_KEY"]
     wait_for(lambda: gone(calls[0]["pid"]) and gone(server["child"]))
 
 
@@ -236,6 +238,12 @@ def test_what_cannot_work_is_refused_before_anything_runs(bench, monkeypatch, mo
     with pytest.raises(UsageError, match=complaint):
         bench.run(*more)
     assert not bench.steps()
+
+
+def test_progress_gives_the_trainers_figures(bench, monkeypatch):
+    monkeypatch.setattr(runner, "PROGRESS_INTERVAL", 0)
+    output = bench.run("--from-scratch").stdout
+    assert "epoch 2 of 3, step 39, loss 2.255" in output and "A user's text" not in output
 
 
 def test_a_drafter_of_another_target_is_refused(bench):

@@ -33,6 +33,10 @@ DRAFTERS = {
     "foreign-dflash": TARGET
     | {"num_hidden_layers": 5, "dflash_config": {"target_layer_ids": [1, 9, 17, 25, 33]}},
 }
+TRAINER_LOG = """\
+[13:52:58] INFO  train/loss_2=0.907, train/loss=2.255, train/error_records=0.00e+00,  trainer.py:587
+                 profile/clip_ms=4.836, epoch=1, lr=6.16e-04, global_step=39
+"""  # a real entry, shortened
 
 
 def model_folder(folder, config):
@@ -55,6 +59,7 @@ def main(arguments):
     with Path(os.environ["FAKE_CALLS"]).open("a") as calls:
         gpus = os.environ.get("HIP_VISIBLE_DEVICES")
         print(json.dumps({"step": arguments[0], "gpus": gpus, "pid": os.getpid()}), file=calls)
+    print(TRAINER_LOG if arguments[0] == "train" else "A user's text")
     if arguments[0] == "train":
         train(Path(flags["--save-path"]), int(flags["--epochs"]), os.environ.get("FAKE_TRAINER"))
 

@@ -108,6 +108,8 @@ def test_records_of_a_newer_version_are_refused_not_skipped(export):
 def test_files_that_no_export_wrote_are_not_replaced(export, tmp_path):
     with pytest.raises(UsageError, match="--prompts would replace"):
         export([record(1)], prompts=tmp_path / "traffic/capture-1.jsonl")
+    with pytest.raises(UsageError, match="--prompts must name a file"):
+        export([record(1)], prompts=tmp_path)
     write_lines(tmp_path / "out/train.jsonl", ["mine"])
     with pytest.raises(UsageError, match="not from an earlier export"):
         export([record(1)])

@@ -7,6 +7,7 @@ calls go to the CPU or do nothing. No arithmetic is changed.
 import functools
 import types
 
+import safetensors
 import torch
 
 
@@ -39,13 +40,15 @@ class KeepsEvent(types.ModuleType):
         super().__setattr__(name, Finished if name == "Event" else value)
 
 
-def unpinned(make):
-    return lambda *args, pin_memory=False, **options: make(*args, **options)
+def forcing(function, **fixed):
+    return lambda *args, **options: function(*args, **options | fixed)
 
 
 torch.cuda.Event = Finished
 torch.cuda.__class__ = KeepsEvent
-torch.empty_like = unpinned(torch.empty_like)
+torch.empty_like = forcing(torch.empty_like, pin_memory=False)
+torch.load = forcing(torch.load, map_location="cpu")
+safetensors.safe_open = forcing(safetensors.safe_open, device="cpu")
 torch.accelerator.synchronize = lambda *args: None
 torch.nn.Module.to = to_cpu(torch.nn.Module.to)
 torch.Tensor.to = to_cpu(torch.Tensor.to)
