@@ -14,6 +14,7 @@ from policies.settings import Setting
 PLAIN_FROM = 4  # engines; a smaller pool can't spare one as a yardstick
 
 _WIDTH = 100
+_DSPARK_BLOCK = 7  # tokens; longer drafts were slower on average in the published runs
 _NGRAM = catalog.NGRAM.setting(3)  # short, as a draft that misses is paid for under load
 
 
@@ -64,6 +65,7 @@ def render(target: Target, pool: Sequence[Setting], file: str) -> str:
         "",
         "tuning:",
         "  mode: advise  # `auto` restarts engines with better settings; `off` does neither",
+        *_candidates(target),
         "",
         "# With no keys, whoever can reach the gateway can use it. It listens on 127.0.0.1:8000.",
         "# auth:",
@@ -88,9 +90,7 @@ def _published(target: Target) -> Iterator[str]:
     speedups = target.speedups()
     for best in best_of_each_method(target):
         own = sorted((s.length, gain) for s, gain in speedups.items() if s.method == best.method)
-        yield "#"
         yield f"#   {best.method:7}" + "  ".join(f"{length}: {gain:.2f}x" for length, gain in own)
-        yield f"#   speculative: {_inline(best)}"
 
 
 def _unpublished(engines: int) -> Iterator[str]:
@@ -129,6 +129,18 @@ def _launch(target: Target, known: bool) -> Iterator[str]:
         yield "  # args: --max-model-len 32768 --enable-auto-tool-choice --tool-call-parser hermes"
     yield "  env:  # AITER is AMD's library of kernels"
     yield from (f"    {name}: {value}" for name, value in target.env.items())
+
+
+def _candidates(target: Target) -> Iterator[str]:
+    yield "  # What the gateway may advise or try. Plain is always among them."
+    yield "  candidates:"
+    for method in target.methods:
+        config = method.setting(1).to_config() or {}
+        del config["method"], config["num_speculative_tokens"]
+        yield f"    - method: {method.name}"
+        yield from (f"      {key}: {_scalar(value)}" for key, value in config.items())
+        lengths = [n for n in method.lengths if method.name != "dspark" or n <= _DSPARK_BLOCK]
+        yield f"      lengths: {lengths}"
 
 
 def _inline(setting: Setting) -> str:

@@ -24,6 +24,14 @@ def check_pool(
     return sorted(dict.fromkeys(findings), key=lambda each: order[each.engine])
 
 
+def check_settings(launches: list[Launch], online: bool = False) -> list[Finding]:
+    """What is wrong with the settings alone, for engines that would not run side by side."""
+    found = list(_check_launches(launches, this_machine(), online)) if launches else []
+    for launch in launches:
+        found += check_outputs([Member(launch.name, launch.setting)])
+    return [each for each in found if each.key[0] == "speculative"]
+
+
 def check_launch(launch: Launch, machine: Machine | None = None) -> list[Finding]:
     """The offline checks of one engine by itself."""
     return list(_check_launches([launch], machine or this_machine(), online=False))

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import msgspec
 
 from engines.sweep import SweepError
-from engines.sweep.records import FORMAT_VERSION, Conditions, Engine, Failure, Record, Round
+from engines.sweep.records import FORMAT_VERSION, Conditions, Engine, Record, Round
 
 _WAY_OUT = "Choose another --out, or discard the earlier results with --force."
 _records: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
@@ -21,7 +21,7 @@ class Journal:
         self.path = path
         self.conditions = conditions
         self.engines: dict[str, Engine] = {}
-        self.failures: dict[str, str] = {}  # the reason, by subject
+        self.failures: dict[str, str] = {}  # by subject; not kept, since a new run tries again
         self.rounds: dict[tuple[str, str, int, int], Round] = {}
         self._file = file
         self._resume()
@@ -48,6 +48,8 @@ class Journal:
         data = self._file.read()
         # Whatever follows the last newline was being written when the sweep was cut off.
         *lines, torn = data.split(b"\n")
+        if len(lines) == 1:  # nothing was measured, so nothing can be mixed up
+            lines, torn = [], data
         for number, line in enumerate(lines, 1):
             try:
                 if number == 1:
@@ -79,11 +81,8 @@ class Journal:
             raise SweepError(f"{self.path} was measured with {' and '.join(changes)}. {_WAY_OUT}")
 
     def _absorb(self, record: Record) -> None:
-        if isinstance(record, Failure):
-            self.failures[record.name] = record.reason
-        elif isinstance(record, Engine):
+        if isinstance(record, Engine):
             self.engines[record.name] = record
-            self.failures.pop(record.name, None)
         else:
             self.rounds[record.key] = record
 

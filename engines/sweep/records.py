@@ -41,11 +41,6 @@ class Engine(Struct, frozen=True, tag="engine"):
         return Setting.from_config(self.speculative)
 
 
-class Failure(Struct, frozen=True, tag="failure"):
-    name: str
-    reason: str
-
-
 class Answer(Struct, frozen=True, omit_defaults=True):
     prompt: int  # its place among the workload's prompts
     prompt_tokens: int
@@ -82,4 +77,4 @@ class Round(Struct, frozen=True, tag="round"):
         return sum(answer.tokens for answer in self.answers)
 
 
-Record = Engine | Failure | Round
+Record = Engine | Round

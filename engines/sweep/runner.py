@@ -14,7 +14,7 @@ from engines.sweep import SweepError
 from engines.sweep.journal import Journal
 from engines.sweep.load import Sender, Served, read_counters
 from engines.sweep.prompts import Workload, round_size
-from engines.sweep.records import GREEDY_CHECK, UNKNOWN, Engine, Failure, Round
+from engines.sweep.records import GREEDY_CHECK, UNKNOWN, Engine, Round
 from engines.sweep.subjects import Subject
 
 WARM_UP_TOKENS = 32  # enough steps to compile what a first request compiles
@@ -117,7 +117,7 @@ class Runner:
         return _Session(subject, Sender(client, not subject.setting.speculates, self.timeout))
 
     def _fail(self, subject: Subject, reason: str) -> None:
-        self.journal.add(Failure(subject.name, reason))
+        self.journal.failures[subject.name] = reason
         if not subject.setting.speculates:
             raise SweepError(f"there is nothing to compare with, as the baseline failed: {reason}")
         self.say(f"{subject.name} is skipped: {reason}")

@@ -123,8 +123,10 @@ async def _setting(client: Client, declared: Setting | None) -> Setting:
 def line_up(subjects: Iterable[Subject]) -> list[Subject]:
     """One baseline, first, then each distinct subject under a name of its own."""
     distinct: dict[str, Subject] = {}
-    for subject in sorted(subjects, key=lambda each: (each.setting.speculates, bool(each.problem))):
-        distinct.setdefault(subject.identity if subject.setting.speculates else "", subject)
+    for subject in sorted(subjects, key=lambda each: each.setting.speculates):
+        key = subject.identity if subject.setting.speculates else ""
+        if key not in distinct or distinct[key].problem:
+            distinct[key] = subject
     seen: Counter[str] = Counter()
     named = []
     for subject in distinct.values():

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from engines.catalog import published_method
 from engines.sweep.records import FORMAT_VERSION
@@ -41,7 +42,7 @@ def _row(target: str, result: Result) -> dict[str, object]:
         "per_position": " ".join(map(_figure, decoding.per_position)),
         "concurrency": result.concurrency,
         "setting": _text(engine.name),
-        "speculative": json.dumps(engine.speculative) if engine.speculative else "",
+        "speculative": _config(engine.speculative),
         "repeats": result.repeats,
         "requests": result.requests,
         "refused_requests": result.refused,
@@ -75,6 +76,10 @@ def _figure(value: float | None) -> str:
 
 def _milliseconds(seconds: float | None) -> str:
     return _figure(None if seconds is None else seconds * 1000)
+
+
+def _config(config: dict[str, Any] | None) -> str:
+    return json.dumps(config).replace(";", "\\u003b") if config else ""
 
 
 def _text(value: str) -> str:

@@ -108,6 +108,8 @@ def sweep(
     lift_open_file_limit()
     try:
         with open_journal(files.journal, conditions, force) as journal:
+            if force:
+                files.discard()
             name = printable(hardware) if hardware else None
             _measure(Runner(journal, subjects, workloads, loads, timeout, name, say), files)
     except SweepError as error:

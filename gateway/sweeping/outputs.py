@@ -43,6 +43,14 @@ class Files:
             if path.exists() and not self.journal.exists() and not force:
                 raise UsageError(f"{path} exists; choose another --out, or add --force")
 
+    def discard(self) -> None:
+        """Remove results that the journal no longer holds, lest they pass for the new ones."""
+        for path in (self.table, self.report):
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                raise UsageError(f"cannot replace {path}: {error.strerror}") from None
+
     def write(self, journal: Journal) -> list[Result]:
         results = summarize(journal.engines, journal.rounds.values())
         if results:
