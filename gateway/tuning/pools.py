@@ -49,6 +49,7 @@ def undeclared_on(setting: Setting) -> str | None:
 class Pool:
     def __init__(self, links: list[Link], memory: Memory, config: Config) -> None:
         self.links = links
+        self.config = config  # under which its memory was last checked
         self.loads = Loads()
         self.tuner = Tuner(memory, config.tuning.limits)
 

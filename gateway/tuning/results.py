@@ -137,6 +137,8 @@ def _setting(row: Row, target: str) -> Setting:
         return replace(setting, length=int(length) or setting.length)
     if method == UNKNOWN:
         return Setting(INFERRED, int(length), None, json.dumps({UNDECLARED: row.text("setting")}))
+    if not re.fullmatch(r"[a-z0-9_]+", method):
+        raise row.mistake("method", "is not the name of a method, such as eagle3")
     if not length:
         raise row.mistake(_LENGTH, f"is only for method {PLAIN}")
     # The catalog supplies the checkpoint and the options that the row leaves out, and no figure.

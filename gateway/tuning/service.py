@@ -102,17 +102,16 @@ class Tuning:
             self._journal.save(self._journal.snapshot())
 
     def _regroup(self) -> None:
-        gateway, found = self._gateway, {}
-        for name, links in pools.group(gateway.fleet).items():
+        config, found = self._gateway.config, {}
+        for name, links in pools.group(self._gateway.fleet).items():
             pool = self._pools.get(name)
-            memory = pool.tuner.memory if pool else None
-            if memory is None or not (pool and pool.tuner.trial):
-                declared = gateway.launcher.declared
-                launches = [declared[link.name] for link in links if link.name in declared]
+            if pool is None or (pool.config is not config and not pool.tuner.trial):
+                launches = [one for one in config.launches if links[0].model in one.served_models]
                 memory = self._journal.memory(name, launches)
-            pool = found[name] = pool or Pool(links, memory, gateway.config)
-            pool.links, pool.tuner.memory = links, memory
-            pool.tuner.limits = gateway.config.tuning.limits
+                pool = pool or Pool(links, memory, config)
+                pool.config, pool.tuner.memory = config, memory
+            pool.links, pool.tuner.limits = links, config.tuning.limits
+            found[name] = pool
         self._pools = found
 
     def _situation(self, pool: Pool) -> Situation | None:

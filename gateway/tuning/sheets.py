@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from gateway.errors import UsageError
 from policies.workloads import canonical_name
@@ -101,4 +102,7 @@ def _rows(path: Path, text: str, separator: str, required: Collection[str]) -> l
 def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        yield reader.line_num, [cell.strip().strip("\ufeff\u200b") for cell in cells]
+        yield (
+            reader.line_num,
+            [normalize("NFKC", cell).strip().strip("\ufeff\u200b\0") for cell in cells],
+        )

@@ -125,9 +125,11 @@ class TrialRun:
     async def _watch(self) -> Decisions:
         self._check()
         link = self._pool.link(self._name)
+        if link is None:
+            raise _Overtaken("it now serves another model")
         if self._supervisor.failures > self._failures:
             return self._tuner.failed("it stopped under live traffic", time.time())
-        if link and (link.breaker.open or (link.problem and self._peer())):
+        if link.breaker.open or (link.problem and self._peer()):
             problem = link.problem or "too many of its requests failed"
             return self._tuner.failed(f"under live traffic, {problem}", time.time())
         if not self._gateway.lease.held or self._gateway.config.tuning.mode != "auto":

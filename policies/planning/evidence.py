@@ -1,7 +1,7 @@
 """What the router has measured, as plain values that outlast the engines that they came from."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from statistics import fmean
 
@@ -70,6 +70,12 @@ def usage(router: Router, models: Collection[str], load: float) -> Usage | None:
         [stream.prompt_tokens + stream.output_tokens / 2 for stream in streams.values()],
         [stream.share * stream.output_tokens for stream in streams.values()],
     )
+    members = [each for each in router.members.values() if not each.models.isdisjoint(models)]
+    uncached = _uncached_share(members, streams.values())
+    streams = {
+        name: replace(stream, prompt_tokens=stream.prompt_tokens * uncached)
+        for name, stream in streams.items()
+    }
     return Usage(load, streams, context, adaptive=router.policy == "adaptive")
 
 
@@ -83,6 +89,21 @@ def sequences(router: Router, name: str) -> int:
     """Running or waiting on an engine at this moment, whoever sent them."""
     member = router.members.get(name)
     return member.load.total if member else 0
+
+
+def _uncached_share(members: Collection[Member], streams: Collection[Stream]) -> float:
+    """Of prompt tokens, those that the prefix cache does not spare.
+
+    It is found as a difference from the answers' tokens, so it is taken only for long prompts.
+    """
+    shares = [stream.share for stream in streams]
+    prompt = fmean([stream.prompt_tokens for stream in streams], shares)
+    output = fmean([stream.output_tokens for stream in streams], shares)
+    requests = sum(member.requests.total() for member in members)
+    if prompt <= output or not requests:
+        return 1.0
+    written = sum(member.load.written for member in members) / requests
+    return min(max((written - output) / prompt, 0.0), 1.0)
 
 
 def _usual_tokens_per_step(estimate: WorkloadEstimate) -> float:

@@ -210,7 +210,8 @@ def _summary(
     if not any(setting.speculates for setting in pool):
         return f"{instruction(pool, ratings)}: no setting that fits beats a plain engine."
     hedge = "perhaps" if unsure else "about"
-    return f"{instruction(pool, ratings)}, for {hedge} {speedup:.2f}× the throughput of no speculation."
+    gained = f"{hedge} {speedup:.2f}× the throughput of no speculation"
+    return f"{instruction(pool, ratings)}, for {gained}."
 
 
 def _conditions(usage: Usage, level: int | None, levels: int) -> str:

@@ -194,28 +194,28 @@ class Tuner:
         return Decision(place.name, Action.TRY, place.setting, proposal.setting, reason, evidence)
 
     def _compare(
-        self, trial: Trial, now_seen: Situation, load: float, now: float
+        self, trial: Trial, situation: Situation, load: float, now: float
     ) -> list[Decision]:
-        place = next(each for each in now_seen.places if each.name == trial.engine)
-        if not self._has_run_enough(trial, place, now_seen, now):
+        place = {each.name: each for each in situation.places}[trial.engine]
+        if not self._has_run_enough(trial, place, situation, now):
             return []
-        if not any(each.serving for each in now_seen.places if each is not place):
+        if not any(each.serving for each in situation.places if each is not place):
             self.waiting = f"{place.name} is the last engine in service"
             return []
         self.waiting = None
-        if now_seen.unmeasured:
-            self.memory.note_trial(Tried(trial.setting, now, now_seen.usage.load, kept=False))
+        if situation.unmeasured:
+            self.memory.note_trial(Tried(trial.setting, now, situation.usage.load, kept=False))
             reason = f"{trial.setting.label} answered too few requests to be judged"
             return [self._roll_back(trial, reason, {"requests": place.answered}, now)]
-        plan = Plan(replace(now_seen, candidates=(*now_seen.candidates, trial.origin)))
+        plan = Plan(replace(situation, candidates=(*situation.candidates, trial.origin)))
         ratio = gain(plan.with_change(place.name, trial.origin), plan.present)
         speeds = _speeds_at_like_load(plan, trial)
-        needed = now_seen.pool.count(trial.setting) <= plan.pool.count(trial.setting)
+        needed = situation.pool.count(trial.setting) <= plan.pool.count(trial.setting)
         # An engine that the router leaves idle ties with any other, until load rises.
         slower = speeds[trial.setting] < _AS_FAST * speeds[trial.origin]
         won = ratio >= (1 + _TIE if slower else 1 - _TIE)
         kept = won or (needed and ratio >= 1 - _TIE * (1 if slower else 5))
-        self.memory.note_trial(Tried(trial.setting, now, now_seen.usage.load, kept))
+        self.memory.note_trial(Tried(trial.setting, now, situation.usage.load, kept))
         evidence = _comparison(plan, place, ratio, speeds)
         new, old = (name_among(each, speeds) for each in (trial.setting, trial.origin))
         verdict = f"{abs(ratio - 1):.1%} {'better' if ratio >= 1 else 'worse'}"
@@ -231,7 +231,7 @@ class Tuner:
         if why := overload(plan, place, load):
             self.waiting = f"{place.name} can't be rolled back yet, for the other engines: {why}"
             return []
-        return self._undo(trial, now_seen, reason, evidence, now)
+        return self._undo(trial, situation, reason, evidence, now)
 
     def _has_run_enough(self, trial: Trial, place: Place, situation: Situation, now: float) -> bool:
         """The router starves an engine that it finds slow, which is a verdict in itself."""

@@ -165,7 +165,7 @@ def test_a_bad_file_is_refused_with_its_cause(advise, contents, message):
 
 
 def test_text_from_the_file_cannot_drive_the_terminal(advise):
-    text = advise("method,num_speculative_tokens,speedup\nx\x1b[2j,3,2\n", as_json=False)
+    text = advise("method,workload,num_speculative_tokens,speedup\nmtp,\x1b[2j,3,2", as_json=False)
     assert "2.00×" in text and "\x1b" not in text
 
 

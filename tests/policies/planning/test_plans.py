@@ -6,7 +6,10 @@ from itertools import combinations_with_replacement
 import pytest
 
 from engines.simulator.profiles import profile
+from engines.simulator.simulation import Simulation
+from engines.simulator.traffic import Conversations, Traffic
 from loadtests.tuning_runs import Conditions, throughput, true_forecaster
+from policies.planning.evidence import gather, usage
 from policies.planning.lengths import ADAPTIVE, SCHEDULE
 from policies.planning.limits import Ceilings
 from policies.planning.live import advise
@@ -37,6 +40,17 @@ def test_the_search_comes_within_a_percent_of_trying_every_pool(target, users):
     forecasts = forecaster.each([forecaster.counts(pool) for pool in every])
     found = forecaster.one(best_pool(forecaster, [PLAIN] * 4, forecaster.settings))
     assert found.tokens_per_second > 0.99 * max(each.tokens_per_second for each in forecasts)
+
+
+def test_the_routers_evidence_predicts_conversations_whose_prompts_are_mostly_cached():
+    pool = [mtp(3), mtp(3)]
+    run = Simulation(GEMMA, pool, Traffic(conversations=Conversations(turn_tokens=200)), users=48)
+    run.run(600)
+    measured = run.run(900).tokens_per_second
+    seen = gather(run.router, dict(zip(run.slots, pool, strict=True)))
+    known = replace(situation(pool, seen=seen.values()), usage=usage(run.router, [GEMMA], 48))
+    assert Plan(known).present.tokens_per_second == pytest.approx(measured, rel=0.15)
+    assert all(each.prompt_tokens < 1000 for each in known.usage.streams.values())
 
 
 def test_a_length_that_never_ran_is_predicted_from_the_two_ends():
