@@ -47,6 +47,10 @@ class Question:
         taken = {each.engine for each in self.engines}
         names = (name for n in count(len(taken) + 1) if (name := f"engine-{n}") not in taken)
         engines = self.engines[:size]
+        if size < len(self.engines):  # every Deployment's replica count must then be stated
+            engines = [
+                replace(e, before=None) if e.entry and e.entry.discover else e for e in engines
+            ]
         for copied, _ in zip(cycle(self.engines), range(size - len(engines))):
             entry = copied.entry if copied.entry and copied.entry.discover else None
             engines.append(Change(next(names), entry, None, copied.after))
