@@ -13,10 +13,12 @@ import signal
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gateway.app import App
 from gateway.config import Config
@@ -49,6 +51,7 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=math.ceil(gateway.config.server.drain_timeout),
         )
         super().__init__(config)
+        self._hurried = False
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -57,6 +60,7 @@ class HttpServer(uvicorn.Server):
     def stop(self) -> None:
         """Drain. Asked a second time, end the requests that are left, each with an error."""
         if self.should_exit:
+            self._hurried = True
             for task in self.server_state.tasks:
                 task.cancel()
         elif self.server_state.tasks:
@@ -64,9 +68,32 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if not self._hurried:
+            await self._take_in_waiting(sockets or [])
         await super().shutdown(sockets)
         if self.server_state.tasks:  # cancelled, and now sending their errors
             await asyncio.wait(self.server_state.tasks, timeout=1)
+
+    async def _take_in_waiting(self, listeners: list[socket.socket]) -> None:
+        """Read the requests that have been sent already, which uvicorn would reset unread."""
+        waiting = [each for listener in listeners for each in _accept_all(listener)]
+        for server in self.servers:
+            server.close()
+        loop, state = asyncio.get_running_loop(), self.server_state
+        protocol = partial(HttpToolsProtocol, self.config, state, {})
+        adoptions = [loop.connect_accepted_socket(protocol, each) for each in waiting]
+        await asyncio.gather(*adoptions, return_exceptions=True)
+        for _ in range(3):  # turns of the loop; one reads up to 1,024 sockets
+            await asyncio.sleep(0.005)
+
+
+def _accept_all(listener: socket.socket) -> Iterator[socket.socket]:
+    listener.setblocking(False)
+    for _ in range(_BACKLOG):
+        try:
+            yield listener.accept()[0]
+        except OSError:
+            return
 
 
 def listen(server: ServerConfig) -> socket.socket:
