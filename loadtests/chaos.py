@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -24,7 +25,9 @@ from loadtests.chaos_faults import ADMIN_KEY, Deployment, Fault, Faults
 from loadtests.chaos_traffic import Ending, Record, Traffic
 from loadtests.replicas_rig import Program, comes_true, rig, start_all
 
-LEVEL = 1.05  # the most that the last third's peak may be, over the peak before it
+LEVEL = 1.02  # the most that the last third's peak may be, over the peak before it
+LONG_RUN = 40_000  # requests; in fewer, the gateway's bounded caches are still filling
+_LEVEL_OF_A_SHORT_RUN = 1.10
 _SETTLE = 30.0  # seconds for everything to come to rest
 _NOTICE = 0.5  # seconds after a fault's end in which a request can still meet its effects
 
@@ -70,11 +73,12 @@ def judge_requests(records: Sequence[Record], faults: Sequence[Fault]) -> list[C
     ]
 
 
-def judge_level(what: str, samples: Sequence[float], unit: str = "") -> Claim:
+def judge_level(what: str, samples: Sequence[float], unit: str = "", level: float = LEVEL) -> Claim:
     third = len(samples) // 3
     peaks = [max(part) for part in (samples[:third], samples[third:-third], samples[-third:])]
     evidence = f"peaks by third of the run: {', '.join(f'{peak:.0f}{unit}' for peak in peaks)}"
-    return Claim(f"{what} levels off", 0 < peaks[2] <= LEVEL * max(peaks[:2]), evidence)
+    evidence += f"; the last may add {level - 1:.0%}"
+    return Claim(f"{what} levels off", 0 < peaks[2] <= level * max(peaks[:2]), evidence)
 
 
 class Gauges:
@@ -92,10 +96,11 @@ class Gauges:
                 self._series[each].append(len(re.findall(rb"^[a-z]", page, re.M)))
             await asyncio.sleep(1)
 
-    def claims(self) -> list[Claim]:
+    def claims(self, requests: int) -> list[Claim]:
+        judge = partial(judge_level, level=LEVEL if requests >= LONG_RUN else _LEVEL_OF_A_SHORT_RUN)
         return [
-            *(judge_level(f"{r.name}: memory", s, " MiB") for r, s in self._memory.items()),
-            *(judge_level(f"{r.name}: the number of series", s) for r, s in self._series.items()),
+            *(judge(f"{r.name}: memory", s, " MiB") for r, s in self._memory.items()),
+            *(judge(f"{r.name}: the number of series", s) for r, s in self._series.items()),
         ]
 
 
@@ -169,7 +174,7 @@ async def run(requests: int, rate: float, pause: float, seed: int, logs: Path | 
             faults.over.set()
             sampling.cancel()
         claims = judge_requests(traffic.records, faults.done)
-        claims += [*await judge_rest(deployment, traffic), *gauges.claims()]
+        claims += [*await judge_rest(deployment, traffic), *gauges.claims(requests)]
         traffic.close()
         await asyncio.gather(*(each.stop() for each in deployment.replicas))
         if logs:

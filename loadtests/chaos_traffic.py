@@ -52,7 +52,8 @@ def make_request(rng: Random, long_stream: bool) -> tuple[bytes, str]:
     question = _QUESTIONS[workload].format(rng.getrandbits(48))
     request = {
         "model": MODEL,
-        "messages": [{"role": "user", "content": question}],
+        # Three new prefixes a request fill the router's bounded memory of them early in the run.
+        "messages": [{"role": role, "content": question} for role in ("user", "assistant", "user")],
         "temperature": 0,
         "stream": long_stream or rng.random() < 0.6,
         "simulated": {"workload": workload, "output_tokens": length},
