@@ -46,7 +46,7 @@ class Pairing:
             yield self._say(ERROR, _LENGTH, f"missing; {setting.method} has no default, so add it")
         if setting.drafter and setting.drafter != "ngram":
             yield from self._check_presence(setting.drafter)
-            mismatch = self._catalog_mismatch() or self._config_mismatch()
+            mismatch = self._catalog_mismatch() if self._known else self._config_mismatch()
             yield from [mismatch] if mismatch else self._check_length()
         elif setting.speculates:
             yield from self._check_no_drafter()
@@ -111,8 +111,7 @@ class Pairing:
             yield self._say(NOTE, _MODEL, f"{drafter!r} was not checked: {why}")
 
     def _catalog_mismatch(self) -> Finding | None:
-        if not self._known:
-            return None
+        assert self._known is not None
         (owner, method), drafter = self._known, self.launch.setting.drafter
         target = catalog.find(self.launch.model)
         if method.name != self._method:

@@ -9,7 +9,7 @@ from engines.catalog import BLOCK_METHODS, DRAFT_ATTENTION
 from engines.launch import Launch, flag_values
 from engines.preflight.findings import ERROR, NOTE, WARNING, Finding, nearest
 from engines.preflight.machine import Installation
-from policies.settings import INFERRED
+from policies.settings import INFERRED, Setting
 
 # From config/speculative.py of vLLM 0.32 and 0.35, for a machine without vLLM.
 _METHODS = """
@@ -40,10 +40,10 @@ _CUDA_MOE = ("FLASHINFER", "DEEP_GEMM", "CUTLASS", "MARLIN", "B12X")
 _NEED_TRITON = ("eagle3", *BLOCK_METHODS)
 
 
-def check_names(launch: Launch, vllm: Installation | None) -> Iterator[Finding]:
-    config = launch.setting.to_config() or {}
-    if config and launch.setting.method != INFERRED:
-        yield from _check_method(launch, vllm)
+def check_names(engine: str, setting: Setting, vllm: Installation | None) -> Iterator[Finding]:
+    config = setting.to_config() or {}
+    if config and setting.method != INFERRED:
+        yield from _check_method(engine, setting, vllm)
     for key in sorted(config.keys() - (vllm.keys if vllm else KEYS)):
         close = nearest(key, vllm.keys if vllm else KEYS)
         fix = f"did you mean `{close}`?" if close else "remove it, or change the version"
@@ -53,14 +53,14 @@ def check_names(launch: Launch, vllm: Installation | None) -> Iterator[Finding]:
             level, message = ERROR, f"unknown key; {fix}"
         else:
             level, message = NOTE, "draftgate doesn't know this key, and passes it to vLLM as it is"
-        yield Finding(level, launch.name, ("speculative", key), message)
+        yield Finding(level, engine, ("speculative", key), message)
     if "tensor_parallel_size" in config and vllm:
         message = "vLLM refuses this key; did you mean `draft_tensor_parallel_size`?"
-        yield Finding(ERROR, launch.name, ("speculative", "tensor_parallel_size"), message)
+        yield Finding(ERROR, engine, ("speculative", "tensor_parallel_size"), message)
 
 
-def _check_method(launch: Launch, vllm: Installation | None) -> Iterator[Finding]:
-    method, at = launch.setting.method, ("speculative", "method")
+def _check_method(engine: str, setting: Setting, vllm: Installation | None) -> Iterator[Finding]:
+    method, at = setting.method, ("speculative", "method")
     known = vllm.methods if vllm else METHODS
     # Each model family has an old name of its own for `mtp`.
     if method in known or (not vllm and method.endswith("_mtp")):
@@ -71,12 +71,12 @@ def _check_method(launch: Launch, vllm: Installation | None) -> Iterator[Finding
         fix = f"did you mean `{close}`?" if close else f"change the version, or use: {usable}"
         certain = close or method in METHODS or not vllm.has_plugins
         message = f"vLLM {vllm.version} has no method {method!r}; {fix}"
-        yield Finding(ERROR if certain else WARNING, launch.name, at, message)
+        yield Finding(ERROR if certain else WARNING, engine, at, message)
     elif close:
-        yield Finding(ERROR, launch.name, at, f"unknown method {method!r}; did you mean `{close}`?")
+        yield Finding(ERROR, engine, at, f"unknown method {method!r}; did you mean `{close}`?")
     else:
         message = f"{method!r} is no method of vLLM 0.35; it needs a plugin or a later version"
-        yield Finding(WARNING, launch.name, at, message)
+        yield Finding(WARNING, engine, at, message)
 
 
 def check_backends(launch: Launch) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from engines.launch import Launch, flag_values
 from engines.preflight import devices, options
 from engines.preflight.checkpoints import Checkpoint, Reference, find_locally, find_on_hub
 from engines.preflight.drafts import Pairing
-from engines.preflight.findings import NOTE, Finding
+from engines.preflight.findings import ERROR, NOTE, WARNING, Finding
 from engines.preflight.machine import Machine, find_installation, is_simulated, this_machine
 from engines.preflight.outputs import Member, check_outputs
 
@@ -18,6 +18,10 @@ def check_pool(
     """Everything found, engine by engine. Only `online` uses the network."""
     launches = [member.launch for member in members if member.launch]
     findings = list(check_outputs(members))
+    for member in members:
+        if member.setting and not member.launch:  # it runs, whatever the file says of it
+            slips = options.check_names(member.name, member.setting, None)
+            findings += [replace(each, level=WARNING) for each in slips if each.level == ERROR]
     if launches:
         findings += _check_launches(launches, machine or this_machine(), online)
     order = {member.name: at for at, member in enumerate(members)}
@@ -42,7 +46,7 @@ def _check_launches(launches: list[Launch], machine: Machine, online: bool) -> I
     on_gpus, unseen = [], []
     for launch in launches:
         vllm = find_installation(launch)
-        yield from options.check_names(launch, vllm)
+        yield from options.check_names(launch.name, launch.setting, vllm)
         yield from devices.check_engine(launch, machine)
         if machine.rocm:
             yield from options.check_backends(launch)

@@ -118,6 +118,7 @@ def test_what_is_meant_draws_no_warning(engines):
         ([drafting("dflash", DFLASH.replace("lab", "lap"))], f"did you mean `{DFLASH}`?"),
         ([drafting("dflash", DFLASH) | {"model": "me/other"}], "unless yours derives from it"),
         ([{}, {"args": "--dtype bfloat16"}], "output may differ"),
+        ([{"url": "127.0.0.1:8001", "speculative": "dsprak"}], "did you mean `dspark`?"),
         ([drafting("ngram", rejection_sample_method="synthetic")], "changes the model's output"),
     ],
 )

@@ -56,5 +56,5 @@ def test_check_reads_the_methods_and_keys_of_the_installed_vllm(tmp_path):
     assert vllm.on_cpu
     assert {"ngram", "mtp", "eagle3", "dflash", "dspark"} <= vllm.methods
     assert {name for name in vllm.methods if not name.endswith("_mtp")} <= options.METHODS
-    (finding,) = options.check_names(replace(launch, setting=Setting("dfly", 3)), vllm)
+    (finding,) = options.check_names("a", Setting("dfly", 3), vllm)
     assert f"vLLM {vllm.version} has no method 'dfly'" in finding.message
