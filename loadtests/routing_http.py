@@ -103,7 +103,8 @@ async def _measure(
         workloads |= {sequence.job.label.workload for sequence in held}
     seconds, tokens, *cpu = (now - then for now, then in zip(totals(), before, strict=True))
     if MATH not in workloads:
-        raise RuntimeError(f"{gateway.name} did not pass on the `simulated` field: {tally}")
+        saw = f"{gateway.name}'s engines made {tokens} tokens, of {workloads}, after {tally}"
+        raise RuntimeError(f"{saw}; were requests, or their `simulated` field, not passed on?")
     speed, share = tokens / seconds * flags.time_scale, fmean(loads) / flags.users
     return Run(speed, share, cpu[0] / seconds, cpu[1] / seconds, tally.failures.total())
 
