@@ -25,10 +25,10 @@ ROUNDS = 100  # the quickest is reported: the others were disturbed
 def _least_microseconds(work: Callable[[], object], times: int) -> float:
     rounds = []
     for _ in range(ROUNDS):
-        start = time.perf_counter()
+        start = time.process_time()
         for _ in range(times):
             work()
-        rounds.append(time.perf_counter() - start)
+        rounds.append(time.process_time() - start)
     return min(rounds) / times * 1e6
 
 
@@ -73,7 +73,7 @@ def _conversation(messages: int, characters: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    print("| work | µs |\n|---|---|")
+    print("| work | µs of CPU |\n|---|---|")
     for policy in ("adaptive", "least_load"):
         for engines in (4, 64):
             spent = router_time(engines, policy)
