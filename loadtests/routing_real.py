@@ -3,7 +3,7 @@
     python -m loadtests.routing_real --engine URL --engine URL --engine URL
 
 In each round both policies serve the same greedy requests: equal shares of the four workloads,
-where all code is an edit that copies its prompt. A new cache salt keeps the second from profiting
+where all code is a copy of its prompt. A new cache salt keeps the second from profiting
 by the first. Nothing else should be using the engines.
 """
 
@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from random import Random
 from statistics import fmean
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
@@ -42,11 +43,18 @@ def requests(model: str, flags: argparse.Namespace, count: int, seed: int) -> li
     rng, turns = Random(seed), []
     fields = {"model": model, "temperature": 0, "max_tokens": flags.max_tokens, "stream": False}
     for workload in islice(cycle(WORKLOADS), count):
-        while not (row := draw_prompt(workload, rng)).copies and workload == CODE:
-            pass
-        turns.append(Turn(workload, row.request | fields | {"cache_salt": secrets.token_hex()}))
+        request = _copy_code(rng) if workload == CODE else draw_prompt(workload, rng).request
+        turns.append(Turn(workload, request | fields | {"cache_salt": secrets.token_hex()}))
     rng.shuffle(turns)
     return turns
+
+
+def _copy_code(rng: Random) -> dict[str, Any]:
+    """Asked for an edit, a model small enough for a CPU writes new code instead of copying."""
+    while not (row := draw_prompt(CODE, rng)).copies:
+        pass
+    source = row.request["messages"][0]["content"].partition("\n")[2]
+    return {"messages": [{"role": "user", "content": f"Repeat this code exactly.\n{source}"}]}
 
 
 async def serve(url: str, turns: list[Turn], users: int) -> int:
