@@ -174,6 +174,8 @@ async def run(requests: int, rate: float, pause: float, seed: int, logs: Path | 
             faults.over.set()
             sampling.cancel()
         claims = judge_requests(traffic.records, faults.done)
+        noticed = "a frozen engine is given up, and one that is back is readmitted"
+        claims.append(Claim(noticed, not faults.unnoticed, f"unnoticed: {faults.unnoticed}"))
         claims += [*await judge_rest(deployment, traffic), *gauges.claims(requests)]
         traffic.close()
         await asyncio.gather(*(each.stop() for each in deployment.replicas))

@@ -29,7 +29,8 @@ from loadtests.replicas_rig import (
 )
 
 ADMIN_KEY = "chaos-admin-key"
-STALL_TIMEOUT = 4.0  # seconds
+STALL_TIMEOUT = 3.0  # seconds
+_RECOVERY = 30.0  # seconds for the replicas to notice that an engine has failed, or is back
 _TIME_SCALE = 0.5
 _SETTINGS = pools.mixed(MODEL, 4)
 
@@ -86,6 +87,7 @@ class Deployment:
 class Faults:
     def __init__(self, deployment: Deployment, traffic: Traffic, pause: float) -> None:
         self.done: list[Fault] = []
+        self.unnoticed: list[str] = []
         self.all_tried = asyncio.Event()
         self.over = asyncio.Event()  # set it to have `run` finish what it has begun
         self._deployment = deployment
@@ -147,16 +149,21 @@ class Faults:
 
     async def _engine(self, action: str) -> None:
         victim = next(self._victims)
-        seconds = {"kill": 1, "freeze": 2 * STALL_TIMEOUT + 2, "restart": 0}[action]
-        await self._traffic.catch_streaming(victim.name)
-        await self._strike(action, "engine", victim, seconds)
 
-        async def readmitted() -> bool:
+        async def shown(**wanted: object) -> bool:
             states = await self._deployment.states(self._deployment.steady)
-            engines = [each for state in states for each in state.get("engines", ())]
-            return all(each["healthy"] for each in engines if each["name"] == victim.name)
+            views = [e for s in states for e in s.get("engines", ()) if e["name"] == victim.name]
+            return len(views) == len(states) and all(e.items() >= wanted.items() for e in views)
 
-        await comes_true(readmitted, 30)
+        await self._traffic.catch_streaming(victim.name)
+        if action == "freeze":  # until it is given up, or its requests would simply go on after it
+            with self._noting(action, "engine", victim.name), victim.frozen():
+                if not await comes_true(partial(shown, healthy=False, in_flight=0), _RECOVERY):
+                    self.unnoticed.append(f"{victim.name} froze")
+        else:
+            await self._strike(action, "engine", victim, 1)
+        if not await comes_true(partial(shown, healthy=True), _RECOVERY):
+            self.unnoticed.append(f"{victim.name} came back")
 
     async def _restart_replica(self) -> None:
         """As an orchestrator does it: out of the load balancer, then SIGTERM."""

@@ -22,6 +22,7 @@ from policies.settings import Setting
 MODEL = "Qwen/Qwen3-8B"
 _PROGRAMS = Path(sys.executable).parent
 _START_TIMEOUT = 120.0  # seconds
+_GRACE = 30.0  # seconds, as in Kubernetes
 
 
 def find_redis() -> str | None:
@@ -75,6 +76,9 @@ class Program:
         """SIGTERM, and wait for its end."""
         if self._group:
             self.signal(signal.SIGCONT)
+            self.signal(signal.SIGTERM)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._group.wait(), _GRACE)
             await self._group.stop()
             self._group = None
 
