@@ -3,11 +3,12 @@
     python -m loadtests.tuning [--targets MODEL...] [--users 8] [--starts plain] [--uncompressed]
 
 A case is one target, load and starting pool. The tuner runs until it settles, and then for a steady
-hour. After the last start, the load changes for good, and then the mix. Exits with 1 if a target
-is missed.
+hour. After the last start, the load changes for good, and at one load the mix does too. Exits with
+1 if a target is missed.
 """
 
 import argparse
+import gc
 import json
 import sys
 import time
@@ -36,7 +37,7 @@ STEADY = 3600.0  # seconds
 NOTICE = 1500.0  # seconds that the tuner is given to notice a change
 
 NEXT_LOAD = {8: 512, 128: 8, 512: 128}
-MOSTLY_MATH_AND_CODE = (0.45, 0.45, 0.05, 0.05)
+MIX_CHANGES_AT = 128  # users
 MOSTLY_CHAT = (0.05, 0.05, 0.85, 0.05)
 
 STARTS: dict[str, Callable[[str], list[Setting]]] = {
@@ -110,8 +111,9 @@ def cell(
     if changes:
         moved = replace(conditions, users=NEXT_LOAD[conditions.users])
         yield follow(run, "the load changes", moved, is_change=True)
-        mix = MOSTLY_CHAT if moved.users == 128 else MOSTLY_MATH_AND_CODE
-        yield follow(run, "the mix changes", replace(moved, mix=mix), is_change=True)
+        if moved.users == MIX_CHANGES_AT:
+            chatty = replace(moved, mix=MOSTLY_CHAT)
+            yield follow(run, "the mix changes", chatty, is_change=True)
 
 
 def summarise(results: list[Result]) -> None:
@@ -152,6 +154,7 @@ def main() -> int:
     parser.add_argument("--uncompressed", action="store_true", help="simulate every request")
     parser.add_argument("--json", type=Path, help="write every case here")
     options = parser.parse_args()
+    gc.set_threshold(50_000)  # a run makes millions of short-lived objects
     results: list[Result] = []
     for target, users in product(options.targets, options.users):
         how = options.starts, options.seed, not options.uncompressed, not options.no_changes

@@ -30,7 +30,7 @@ from policies.workloads import WORKLOADS, Label
 ENGINES = 4
 RESTART = 180.0  # seconds
 LOOK = 60.0  # seconds
-REQUESTS_A_LOOK = 100
+REQUESTS_A_LOOK = 60
 PATIENCE = 8 * 3600.0  # seconds, after which the tuner is judged by the pool that it has
 
 _FINALISTS = 3

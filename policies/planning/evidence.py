@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import inf
-from statistics import fmean
+from statistics import fmean, median_low
 
 from policies.acceptance import WorkloadEstimate
 from policies.figures import Count, Positive, Size
@@ -130,8 +130,10 @@ def _evidence(setting: Setting, members: list[Member]) -> Evidence | None:
     if setting.speculates and not workloads:
         return None
     curve, context = times.curve, times.context / times.batch
-    # An engine that is ailing says nothing about its setting.
-    paces = [each.pace.factor for each in members if not each.warnings] or [1.0]
+    # One slow engine among several is ailing. If all are slow, so is their setting at this load.
+    paces = [each.pace.factor for each in members if each.requests.total() >= LEAST_REQUESTS]
+    pace = median_low(paces or [1.0])
+    slope = (curve.slope + curve.context_slope * context) * pace
     limit, kv_tokens = member.load.limit, member.load.kv_tokens
     if not member.engine.batch_limit and member.load.total <= limit:
         limit = inf  # a burst of prefills can pass for a limit, so believe it only in a queue
@@ -139,12 +141,12 @@ def _evidence(setting: Setting, members: list[Member]) -> Evidence | None:
         setting,
         times.count,
         workloads,
-        times.usual * fmean(paces),
+        times.usual * pace,
         times.batch,
         context,
         times.prefill,
-        curve.slope + curve.context_slope * context,
-        curve.slope_doubt,
+        slope,
+        curve.slope_doubt * pace + slope * abs(pace - 1),
         curve.prefill_time_per_token,
         limit if 0 < limit < inf else None,
         kv_tokens if 0 < kv_tokens < inf else None,

@@ -10,7 +10,9 @@ from policies.planning.plans import Place, Plan, gain
 from policies.settings import Setting
 
 _UNKNOWN_GAIN = 1.15  # hoped of a drafter that has never run; the low end of published gains
-_LEAST_CARRIED = 0.8  # of present throughput, by the other engines with their batches full
+# Of present throughput, by the other engines with their batches full. Three of four make at least
+# 0.75, so a pool of four that a bad setting has bogged down can still be mended.
+_LEAST_CARRIED = 0.7
 _SURGE = 4.0  # how far batches may be assumed to grow, where no limit has been seen
 
 

@@ -17,6 +17,6 @@ def test_the_tuner_reaches_the_best_pool_stays_still_and_follows_a_change_of_mix
     run = tuning.TunedPool(conditions, tuple(tuning.STARTS["plain"](conditions.target)))
     first = tuning.follow(run, "from plain", conditions, is_change=False)
     assert first.met and first.over_start > 1.08 and first.over_best_uniform > 1.02
-    changed = Conditions(conditions.target, 128, tuning.MOSTLY_MATH_AND_CODE)
+    changed = Conditions(conditions.target, 128, mix=(0.45, 0.45, 0.05, 0.05))
     second = tuning.follow(run, "the mix changes", changed, is_change=True)
     assert second.met and second.over_start > 1.03

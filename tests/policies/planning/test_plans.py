@@ -53,6 +53,20 @@ def test_the_routers_evidence_predicts_conversations_whose_prompts_are_mostly_ca
     assert all(each.prompt_tokens < 1000 for each in known.usage.streams.values())
 
 
+def test_one_slow_engine_is_not_held_against_its_setting_but_all_of_them_are():
+    run = Simulation(GEMMA, [mtp(3)] * 2, users=16)
+    run.run(100)
+
+    def step():
+        return gather(run.router, dict.fromkeys(run.slots, mtp(3)))[mtp(3)].step
+
+    usual, (one, other) = step(), run.router.members.values()
+    one.pace.factor *= 2
+    assert step() == pytest.approx(usual, rel=0.1)
+    other.pace.factor *= 2
+    assert step() == pytest.approx(2 * usual, rel=0.1)
+
+
 def test_a_length_that_never_ran_is_predicted_from_the_two_ends():
     between = Plan(situation([mtp(1), mtp(5)], LENGTHS)).performances[mtp(3)]
     truth = profile(GEMMA, mtp(3))
