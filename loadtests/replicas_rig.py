@@ -26,7 +26,7 @@ _GRACE = 30.0  # seconds, as in Kubernetes
 
 
 def find_redis() -> str | None:
-    """`scripts/install-redis` puts it beside Python."""
+    """`scripts/install-programs` puts it beside Python."""
     return shutil.which("redis-server") or shutil.which("redis-server", path=_PROGRAMS)
 
 
@@ -110,7 +110,7 @@ class RedisServer(Program):
 
     def __init__(self, folder: Path, *options: str) -> None:
         if (program := find_redis()) is None:
-            raise RuntimeError("redis-server is not installed; run scripts/install-redis")
+            raise RuntimeError("redis-server is not installed; run scripts/install-programs")
         argv = [program, "--bind", "127.0.0.1", "--save", "", "--dir", folder, *options]
         super().__init__("redis", folder, argv)
         self.url = f"redis://127.0.0.1:{self.port}"
