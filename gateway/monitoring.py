@@ -123,7 +123,7 @@ class Monitoring:
             learned = gateway.router.describe(link.engine, workloads, now)["workloads"]
             for workload, figures in learned.items():
                 if figures["weight"]:
-                    weights.setdefault(workload, {})[name] = figures["weight"]
+                    weights.setdefault(workload, {})[name] = round(figures["weight"], 4)
         return weights
 
 

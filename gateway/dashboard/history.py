@@ -1,8 +1,9 @@
 """Throughput, latency and weights over time, in bounded memory."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from math import exp
 from typing import Any
 
@@ -74,8 +75,9 @@ class _Window:
         self._open.add(period)
         if self._open.seconds > self.step - INTERVAL / 2:
             full, self._open = self._open, _Period()
-            tokens = {name: count / full.seconds for name, count in full.tokens.items()}
-            self.points.append(_Point(time, full.figures(), tokens, weights))
+            tokens = {name: _rounded(count / full.seconds) for name, count in full.tokens.items()}
+            figures = {name: value and _rounded(value) for name, value in full.figures().items()}
+            self.points.append(_Point(time, figures, tokens, weights))
 
 
 class History:
@@ -116,10 +118,10 @@ class History:
             "window": length,
             "step": window.step,
             "times": [round(point.time, 1) for point in points],
-            "figures": _columns([point.figures for point in points], _four_digits),
-            "output_tokens_per_second": _columns([point.tokens for point in points], _or_zero),
+            "figures": _columns([point.figures for point in points]),
+            "output_tokens_per_second": _columns([point.tokens for point in points]),
             "weights": {
-                workload: _columns([point.weights.get(workload, {}) for point in points], _or_zero)
+                workload: _columns([point.weights.get(workload, {}) for point in points])
                 for workload in dict.fromkeys(name for point in points for name in point.weights)
             },
         }
@@ -133,16 +135,10 @@ class History:
                 old[name] = old[name] * keep + new.get(name, 0.0)
 
 
-def _columns(
-    rows: Sequence[Mapping[str, float | None]], show: Callable[[float | None], float | None]
-) -> dict[str, list[float | None]]:
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [show(row.get(name)) for row in rows] for name in names}
+def _columns(rows: Sequence[Mapping[str, float | None]]) -> dict[str, list[float | None]]:
+    names = dict.fromkeys(chain.from_iterable(rows))
+    return {name: [row.get(name, 0) for row in rows] for name in names}
 
 
-def _four_digits(value: float | None) -> float | None:
-    return value and float(f"{value:.4g}")
-
-
-def _or_zero(value: float | None) -> float:
-    return round(value, 3) if value else 0
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")

@@ -64,13 +64,13 @@ def _gpu_memory(gpus: list[GpuMemory]) -> Json | None:
 
 def _sum_up(engines: list[Json], workloads: list[str], mix: Rows) -> Json:
     """Some workloads on the whole pool, as they have lately been routed."""
-    parts, shares = [], dict.fromkeys((engine["name"] for engine in engines), 0.0)
+    parts, shares = [], new_row()
     for engine in engines:
         for name in workloads:
             if row := mix.get((engine["name"], name)):
                 workload = engine["workloads"][name]
                 parts.append((row["output_tokens"], workload["speedup"], engine["speedup_basis"]))
-                shares[engine["name"]] += workload["share"]
+                shares[engine["setting"] or engine["name"]] += workload["share"]
     speedup, basis = combine(parts)
     share = sum(shares.values())
     return {
@@ -78,7 +78,7 @@ def _sum_up(engines: list[Json], workloads: list[str], mix: Rows) -> Json:
         "basis": basis,
         "payoff": _payoff(speedup),
         "share": share,
-        "main_engine": max(shares, key=shares.__getitem__) if share else None,
+        "most_on": max(shares, key=shares.__getitem__) if share else None,
     }
 
 

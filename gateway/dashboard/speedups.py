@@ -6,6 +6,7 @@ The first two figures are the router's. The third decides what the answer is wor
 `measured` only if a plain engine of the same model and GPU count is serving at about that load.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import exp
@@ -49,8 +50,11 @@ class _Baseline:
 
 def compare_all(links: Iterable[Link], router: Router) -> dict[str, Comparison]:
     known = [(link, router.members[link.name]) for link in links if link.name in router.members]
-    plain = [(link, member) for link, member in known if link.plain]
-    return {link.name: _compare(link, member, plain, router) for link, member in known}
+    plain = defaultdict(list)
+    for link, member in known:
+        if link.plain:
+            plain[_kind(link)].append((link, member))
+    return {link.name: _compare(link, member, plain[_kind(link)], router) for link, member in known}
 
 
 def combine(parts: Iterable[tuple[float, float | None, Basis]]) -> tuple[float | None, Basis]:
@@ -67,7 +71,7 @@ def combine(parts: Iterable[tuple[float, float | None, Basis]]) -> tuple[float |
 
 
 def _compare(
-    link: Link, member: Member, plain: list[tuple[Link, Member]], router: Router
+    link: Link, member: Member, peers: list[tuple[Link, Member]], router: Router
 ) -> Comparison:
     if link.plain:
         return Comparison("measured", "it is a plain engine", dict.fromkeys(member.requests, 1.0))
@@ -75,7 +79,6 @@ def _compare(
     if band is None or (times := band.step_times) is None:
         return Comparison("unknown", "it has answered too few requests", {})
     step = times.usual * member.pace.factor
-    peers = [each for each in plain if _kind(each[0]) == _kind(link)]
     baseline = _from_peers(peers, times) or _from_memory(link, router, times)
     if baseline is None and member.anchored:
         baseline = _from_publication(link, step)
@@ -112,10 +115,10 @@ def _from_peers(peers: list[tuple[Link, Member]], at: StepTimes) -> _Baseline | 
             continue
         times, pace = band.step_times, member.pace.factor
         if _is_like_load(times, at.batch):
-            note = f"against {link.name}, at about {at.batch:.0f} running"
+            note = f"against {link.name}, at a batch of about {at.batch:.0f}"
             return _Baseline("measured", note, times.curve.at(at.batch, at.context) * pace, band)
         if step := _carried(times, at):
-            loads = f"from {times.batch:.0f} running to {at.batch:.0f}"
+            loads = f"from a batch of {times.batch:.0f} to {at.batch:.0f}"
             note = f"from the step time of {link.name}, extended {loads}"
             found.append(_Baseline("estimated", note, step * pace, band))
     return found[0] if found else None

@@ -108,7 +108,7 @@ def _workloads(state: Json) -> Iterator[RenderableType]:
                 _figure(each["share"], "{:.0%}"),
                 _figure(each["speedup"], "{:.2f}x", _TONES.get(each["payoff"], "")),
                 _text(each["basis"], _TONES.get(each["basis"], "")),
-                _text(each["main_engine"]),
+                _text(each["most_on"]),
             )
     if table.row_count:
         yield table

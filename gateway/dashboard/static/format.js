@@ -15,7 +15,7 @@ export const date = known((time) =>
   new Date(time * 1000).toLocaleDateString("en-GB", { day: "numeric", month: "short" }),
 );
 export const seconds = known((value) =>
-  value < 1 ? `${digits(value * 1000, value < 0.1 ? 1 : 0)} ms` : `${digits(value, value < 10 ? 2 : 0)} s`,
+  value < 1 ? `${digits(value * 1000, value < 0.001 ? 2 : value < 0.1 ? 1 : 0)} ms` : `${digits(value, value < 10 ? 2 : 0)} s`,
 );
 export const span = (value) =>
   value < 120 ? `${Math.round(value)} s` : value < 7200 ? `${Math.round(value / 60)} min` : `${Math.round(value / 3600)} h`;

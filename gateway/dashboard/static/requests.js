@@ -16,8 +16,8 @@ function row(request, colour) {
   const size = `About ${number(prompt_tokens)} tokens in, and ${number(expected_output_tokens)} expected out`;
   return h(
     "details.request",
-    h("summary", h("code", id), h("span", swatch(colour), workload), h("b", `→ ${engine}`), h("span.quiet", why(request))),
-    h("p.quiet.small", h("code", id), ` · ${[request.model, size, ...traits].join(" · ")}`),
+    h("summary", h("code", id), h("span", swatch(colour), workload), h("b", { title: engine }, `→ ${engine}`), h("span.quiet", why(request))),
+    h("p.quiet.small", h("code", id), ` · ${[engine, request.model, size, ...traits].join(" · ")}`),
     request.costs.length > 0 && prices(request),
   );
 }

@@ -25,7 +25,7 @@ function tile(title, figure, aside, history, series, options) {
     "article.card.trend",
     h("h2", title),
     h("p", h("b.figure", figure), " ", h("span.quiet", aside)),
-    chart(title, history, series, { empty: "Nothing in this time", ...options }),
+    chart(title, history, series, { empty: "No data", ...options }),
     legend(series),
   );
 }

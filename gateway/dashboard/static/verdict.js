@@ -31,7 +31,7 @@ export function noticesView({ simulated, warnings, engines, queued }) {
 const ailing = ({ name, status, problem }) =>
   h("p.notice.bad", h("b", name), ` is ${status}: ${problem ?? "its latest requests ended in errors"}.`);
 
-export function verdictView({ verdict, overall, by_workload, workloads, engines }) {
+export function verdictView({ verdict, overall, by_workload, workloads }) {
   const rows = workloads
     .map((name, index) => ({ name, colour: workloadColour(index), ...by_workload[name] }))
     .filter(({ share }) => share);
@@ -48,17 +48,16 @@ export function verdictView({ verdict, overall, by_workload, workloads, engines 
       h("p.quiet.small", verdict.source),
     ),
     rows.length > 0 &&
-      h("div.workloads", rows.map((row) => workloadRow(row, scale, engines, overall.basis)), plainMark(scale)),
+      h("div.workloads", rows.map((row) => workloadRow(row, scale, overall.basis)), plainMark(scale)),
   ];
 }
 
-function workloadRow({ name, colour, speedup, payoff, basis, share, main_engine }, scale, engines, usualBasis) {
-  const setting = engines.find((engine) => engine.name === main_engine)?.setting ?? main_engine;
+function workloadRow({ name, colour, speedup, payoff, basis, share, most_on }, scale, usualBasis) {
   const marked = speedup != null && basis !== usualBasis ? ` · ${basis}` : "";
   const style = { "--length": (speedup ?? 0) / scale, "--plain": 1 / scale, "--colour": colour };
   return h(
     "div.workload",
-    h("p", h("b", swatch(colour), name), h("span.quiet.small", `${percent(share)} of requests · most on ${setting}${marked}`)),
+    h("p", h("b", swatch(colour), name), h("span.quiet.small", `${percent(share)} of requests · most on ${most_on}${marked}`)),
     h("div.bar", { style }),
     h(`b.${payoff}`, times(speedup)),
   );

@@ -5,6 +5,8 @@ import re
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from policies.planning.tuner import Action, Decision
+from tests.support.monitoring import DRAFTING, PLAIN, scrape
 from tests.support.programs import require
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
@@ -41,6 +43,9 @@ async def overflows(page):
 async def test_it_shows_whether_speculation_pays_for_which_workload_and_why(busy, page):
     gateway = await busy()
     await gateway.http.get("/admin/advice")
+    decision = Decision("b", Action.ROLL_BACK, PLAIN, DRAFTING, "it was slower")
+    gateway.gateway.tuner._journal.record(decision)
+    assert (await scrape(gateway)).sum("tuner_decisions_total", action="roll_back") == 1
     state = (await gateway.http.get("/admin/overview")).json()
     await page.goto(f"{gateway.url}/dashboard/")
 
@@ -52,6 +57,8 @@ async def test_it_shows_whether_speculation_pays_for_which_workload_and_why(busy
     await expect(verdict.locator(".workload > b")).to_have_text(speedups)
     await expect(page.locator("#advice .summary")).not_to_contain_text("no engine has answered")
     await expect(page.locator("#notices")).not_to_contain_text("SIMULATED")
+
+    await expect(page.locator(".decision")).to_contain_text("roll back b plain → dflash-3")
 
     shares = state["engines"][1]["workloads"]["math"]["per_position"]
     cells = page.locator(".heatmap tr", has_text="math").locator(".heat")
@@ -113,9 +120,18 @@ async def test_it_asks_for_the_admin_key_and_shows_nothing_without_it(engine, se
     assert "private" not in await page.content()
 
 
-async def test_closed_admin_routes_are_explained_in_either_theme(engine, serve, page):
+async def test_closed_admin_routes_are_explained_in_either_theme_and_behind_a_prefix(
+    engine, serve, page
+):
+    async def proxy(route):
+        if "/prefix/" not in route.request.url:
+            return await route.abort()
+        reply = await route.fetch(url=route.request.url.replace("/prefix/", "/"))
+        return await route.fulfill(response=reply)
+
     gateway = await serve(await engine(), auth={"api_keys": [{"name": "app", "key": "k"}]})
-    await page.goto(f"{gateway.url}/dashboard")
+    await page.route("**/*", proxy)
+    await page.goto(f"{gateway.url}/prefix/dashboard")
     await expect(page.locator("#trouble")).to_contain_text("Set `auth.admin_key`")
 
     body, light, dark = page.locator("body"), "rgb(243, 245, 247)", "rgb(13, 17, 23)"
@@ -125,6 +141,7 @@ async def test_closed_admin_routes_are_explained_in_either_theme(engine, serve, 
     await page.get_by_text("Theme").click()
     await page.reload()
     await expect(body).to_have_css("background-color", light)
+    await page.unroute_all(behavior="ignoreErrors")
 
 
 async def test_names_stay_text_and_a_large_pool_fits_a_phone(engine, serve, page):
