@@ -162,7 +162,7 @@ def _measure(runner: Runner, files: Files) -> None:
     done = total - sum(len(runner.pending(subject)) for subject in runner.subjects)
     if done:
         say(f"Resuming: {done} of {total} rounds are in {files.journal}.")
-    progress = Progress(total, done)
+    progress = Progress(total, done, len(runner.steps()))
     runner.on_round, runner.on_skip = progress.round_ended, progress.skip
     runner.on_stage = lambda: files.write(journal)
     try:

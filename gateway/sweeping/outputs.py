@@ -75,22 +75,27 @@ def say(text: str) -> None:
 class Progress:
     """A line for each round: a sweep takes hours, and is usually watched through a log."""
 
-    def __init__(self, total: int, done: int) -> None:
+    def __init__(self, total: int, done: int, rounds_each: int) -> None:
+        self._rounds_each = rounds_each
         self._total, self._done, self._resumed_at = total, done, done
         self._began = monotonic()
 
     def round_ended(self, ended: Round) -> None:
         self._done += 1
-        pace = (monotonic() - self._began) / (self._done - self._resumed_at)
-        minutes = round(pace * (self._total - self._done) / 60)
         what = f"concurrency {ended.concurrency}, repeat {ended.repeat + 1}"
         say(
             f"[{self._done}/{self._total}] {ended.name}, {ended.workload}, "
             f"{'greedy check' if ended.concurrency == GREEDY_CHECK else what}: "
             f"{ended.tokens / ended.seconds:,.1f} tokens/s"
             + (f", {ended.refused} refused" if ended.refused else "")
-            + (f" (about {minutes} min left)" if minutes else "")
+            + (f" (about {minutes} min left)" if (minutes := self._minutes_left()) else "")
         )
+
+    def _minutes_left(self) -> int | None:
+        """None until a whole setting's rounds have run, over which its launch is spread."""
+        ran = self._done - self._resumed_at
+        pace = (monotonic() - self._began) / ran
+        return round(pace * (self._total - self._done) / 60) if ran >= self._rounds_each else None
 
     def skip(self, rounds: int) -> None:
         self._total -= rounds
