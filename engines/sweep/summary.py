@@ -6,6 +6,8 @@ from itertools import groupby
 from engines.sweep.journal import Journal
 from engines.sweep.results import Result
 
+_TOO_CHEAP = 0.9  # of a plain step; a step that also drafts and verifies does more work, not less
+
 SIMULATED = "Simulated: these figures come from draftgate's simulated engine. No model ran."
 
 
@@ -73,6 +75,16 @@ def warnings(journal: Journal, results: Sequence[Result]) -> list[str]:
         for each in journal.rounds.values()
         if each.refused and not each.answers
     )
+    found += [
+        f"{each.engine.name}, {each.workload} at concurrency {each.concurrency}: its steps took "
+        f"{each.step_cost:.0%} of a plain step's time, which speculation can't explain. Was the "
+        "machine busier, or the engine set up differently, for the baseline?"
+        for each in results
+        if each.step_cost and each.step_cost < _TOO_CHEAP
+    ]
+    repeats = journal.conditions.repeats
+    if short := sum(each.repeats < repeats for each in results):
+        found.append(f"Unfinished: {short} of the results have fewer than {repeats} repeats.")
     if any(each.engine.setting.method == "suffix" for each in results):
         found.append("suffix drafts from earlier answers, so a prompt sent twice flatters it.")
     if len(hardware := {each.engine.hardware for each in results}) > 1:

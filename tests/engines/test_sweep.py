@@ -273,6 +273,14 @@ def test_a_lead_within_its_spread_is_called_so(tmp_path):
     assert summary.verdict([plain, replace(other, tok_s=70)]).endswith("(within its spread)")
 
 
+def test_an_unfinished_sweep_and_a_step_cheaper_than_a_plain_one_are_warned_of(tmp_path):
+    assert summary.warnings(*journal_of(tmp_path / "whole", recorded())) == []
+    journal, (plain, other) = journal_of(tmp_path / "cut", recorded()[:-1])
+    cheap, short = summary.warnings(journal, [plain, replace(other, baseline_step_time=0.025)])
+    assert "took 50% of a plain step's time" in cheap
+    assert short == "Unfinished: 1 of the results have fewer than 2 repeats."
+
+
 def test_a_journal_cut_anywhere_resumes_from_its_whole_lines(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
     path, records = tmp_path / "journal", recorded()
