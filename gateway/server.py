@@ -137,7 +137,7 @@ async def run(config: Config, path: Path | None, load: Callable[[], Config]) -> 
         loop.add_signal_handler(signal.SIGINT, stop)
         loop.add_signal_handler(signal.SIGTERM, stop)
         loop.add_signal_handler(signal.SIGHUP, reloader.ask)
-        url = _url(listener)
+        url = listener_url(listener)
         log.info("listening on %s", url)
         async with (
             gateway.running(),
@@ -185,7 +185,7 @@ async def _announce(gateway: Gateway, url: str) -> None:
     log.info("ready. Try:\n\n  %s\n", curl)
 
 
-def _url(listener: socket.socket) -> str:
+def listener_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -9,7 +9,7 @@ from functools import partial
 from gateway.config import Config
 from gateway.demo.traffic import Tally, send_traffic
 from gateway.demo.users import Habits
-from gateway.server import HttpServer, _url, lift_open_file_limit, listen
+from gateway.server import HttpServer, lift_open_file_limit, listen, listener_url
 from gateway.service import Gateway
 from gateway.tasks import background, spawn
 
@@ -24,7 +24,7 @@ async def run(config: Config, model: str, users: int) -> None:
     with listen(config.server) as listener:
         gateway = Gateway(config)
         gateway.simulated = True
-        server, url = HttpServer(gateway), _url(listener)
+        server, url = HttpServer(gateway), listener_url(listener)
         performance = spawn(partial(_perform, gateway, url, model, users))
 
         def stop() -> None:
