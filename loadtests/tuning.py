@@ -34,7 +34,9 @@ from policies.settings import Setting
 LEAST_SHARE = 0.97  # of the best pool
 MOST_RESTARTS = 16
 STEADY = 3600.0  # seconds
-NOTICE = 1500.0  # seconds that the tuner is given to notice a change
+# Seconds that the tuner is given to notice a change. The router's mix is a mean over about 1,000
+# requests, and a compressed hour has only 3,600.
+NOTICE_LOAD, NOTICE_MIX = 1500.0, 3600.0
 
 NEXT_LOAD = {8: 512, 128: 8, 512: 128}
 MIX_CHANGES_AT = 128  # users
@@ -77,12 +79,12 @@ def _one_a_method(target: str) -> list[Setting]:
     return pools.drafters(target, methods) + [Setting()] * (ENGINES - methods)
 
 
-def follow(run: TunedPool, phase: str, conditions: Conditions, is_change: bool) -> Result:
+def follow(run: TunedPool, phase: str, conditions: Conditions, notice: float = 0.0) -> Result:
     start: Pool = run.pool
     run.change(conditions)
-    tuning = run.settle(NOTICE if is_change else 0.0)
+    tuning = run.settle(notice)
     pool = run.pool
-    steady = None if is_change else run.run(STEADY)
+    steady = None if notice else run.run(STEADY)
     best, uniform = (throughput(conditions, each) for each in best_pools(conditions))
     reached = throughput(conditions, pool)
     return Result(
@@ -107,13 +109,13 @@ def cell(
 ) -> Iterator[Result]:
     for start in starts:
         run = TunedPool(conditions, tuple(STARTS[start](conditions.target)), seed, compressed)
-        yield follow(run, f"from {start}", conditions, is_change=False)
+        yield follow(run, f"from {start}", conditions)
     if changes:
         moved = replace(conditions, users=NEXT_LOAD[conditions.users])
-        yield follow(run, "the load changes", moved, is_change=True)
+        yield follow(run, "the load changes", moved, NOTICE_LOAD)
         if moved.users == MIX_CHANGES_AT:
             chatty = replace(moved, mix=MOSTLY_CHAT)
-            yield follow(run, "the mix changes", chatty, is_change=True)
+            yield follow(run, "the mix changes", chatty, NOTICE_MIX)
 
 
 def summarise(results: list[Result]) -> None:
