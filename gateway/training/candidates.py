@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from engines import catalog
+from engines.preflight.machine import this_machine
 from engines.training import runner
 from engines.training.dataset import EVAL_PROMPTS
 from engines.training.models import read_json
@@ -66,7 +67,8 @@ def _trained(training: Training) -> catalog.Method:
     is_block = name in catalog.BLOCK_METHODS
     lengths = catalog.BLOCK_LENGTHS if is_block else catalog.SEQUENTIAL_LENGTHS
     known = catalog.recipe(training.engine.model).method(name)
-    method = catalog.Method(name, str(checkpoint), lengths, None, known.options if known else {})
+    options = known.options if known else catalog.DRAFT_ATTENTION if this_machine().amd else {}
+    method = catalog.Method(name, str(checkpoint), lengths, None, options)
     if not is_block or not checkpoint.is_dir():
         return method
     config = read_json(str(checkpoint), "config.json")
