@@ -5,10 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from gateway.config.fields import Location, Many, Mistake, Section, Spelled, Workload
-from policies.classifier import MAX_WORKLOADS, WorkloadRule
+from policies.classifier import WorkloadRule, workloads_of
 from policies.router import DEFAULT_EXPLORATION
 from policies.rules import Rule
-from policies.workloads import WORKLOADS
 
 Policy = Annotated[Literal["adaptive", "least_load", "round_robin", "static"], Spelled]
 
@@ -73,13 +72,15 @@ class ClassifierConfig(Section):
 
     @model_validator(mode="after")
     def _few_enough(self) -> Self:
-        if len(self.names) - len(WORKLOADS) > MAX_WORKLOADS:
-            raise Mistake(f"define at most {MAX_WORKLOADS} workloads of your own", "workloads")
+        try:
+            workloads_of(self.rules)
+        except ValueError as error:
+            raise Mistake(str(error), "workloads") from None
         return self
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*WORKLOADS, *(each.name for each in self.workloads)]))
+        return workloads_of(self.rules)
 
     @property
     def rules(self) -> tuple[WorkloadRule, ...]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from policies.classifier.model import Model
 from policies.classifier.prompts import read_prompt
-from policies.classifier.rules import MAX_WORKLOADS, WorkloadRule
-from policies.workloads import CHAT, WORKLOADS, Label, Traits, canonical_name
+from policies.classifier.rules import WorkloadRule, workloads_of
+from policies.workloads import CHAT, Label, Traits, canonical_name
 
 HEADER = "x-draftgate-workload"
 _HOT = 0.8  # just above the 0.6 to 0.7 that model cards commonly recommend
@@ -24,9 +24,7 @@ class Classifier:
     def __init__(self, model: Model | None, rules: Sequence[WorkloadRule] = ()) -> None:
         self._model = model
         self._rules = tuple(rules)
-        self.workloads = tuple(dict.fromkeys([*WORKLOADS, *(rule.name for rule in rules)]))
-        if (defined := len(self.workloads) - len(WORKLOADS)) > MAX_WORKLOADS:
-            raise ValueError(f"{defined} workloads are defined; the limit is {MAX_WORKLOADS}")
+        self.workloads = workloads_of(rules)
 
     def classify(
         self,

@@ -1,14 +1,15 @@
 """Workloads that users define."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from policies.classifier.prompts import Prompt
-from policies.workloads import canonical_name
+from policies.workloads import WORKLOADS, canonical_name
 
 MAX_WORKLOADS = 16  # user-defined; each has its own estimates and metric series
 _MAX_PROGRAM = 500  # RE2 instructions; matching takes at worst their number times the bytes
+_MAX_PROGRAMS = 1000  # of all rules together, since a request may try each
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")  # safe in a header, a metric label and a file name
 
 
@@ -25,6 +26,7 @@ class WorkloadRule:
     models: tuple[str, ...] = ()
     pattern: str | None = None  # sought in the excerpts of the system prompt and the latest turn
     _search: Callable[[bytes], object] | None = field(init=False, repr=False, compare=False)
+    size: int = field(init=False, repr=False, compare=False)  # the pattern's, in instructions
 
     def __post_init__(self) -> None:
         name = canonical_name(self.name)
@@ -35,7 +37,9 @@ class WorkloadRule:
             )
         object.__setattr__(self, "name", name)
         object.__setattr__(self, "headers", {k.lower(): v for k, v in self.headers.items()})
-        object.__setattr__(self, "_search", _compile(self.pattern, name))
+        search, size = (None, 0) if self.pattern is None else _compile(self.pattern, name)
+        object.__setattr__(self, "_search", search)
+        object.__setattr__(self, "size", size)
 
     def matches(
         self, prompt: Prompt, model: object, headers: Mapping[str, str], key: str | None
@@ -50,9 +54,20 @@ class WorkloadRule:
         return any(text and self._search(text.encode(errors="replace")) for text in texts)
 
 
-def _compile(pattern: str | None, name: str) -> Callable[[bytes], object] | None:
-    if pattern is None:
-        return None
+def workloads_of(rules: Sequence[WorkloadRule]) -> tuple[str, ...]:
+    """The built-in names and then the rules' own. Raises ValueError if the rules are too many."""
+    names = tuple(dict.fromkeys([*WORKLOADS, *(rule.name for rule in rules)]))
+    if (defined := len(names) - len(WORKLOADS)) > MAX_WORKLOADS:
+        raise ValueError(f"{defined} workloads are defined; the limit is {MAX_WORKLOADS}")
+    if (size := sum(rule.size for rule in rules)) > _MAX_PROGRAMS:
+        raise ValueError(
+            f"the patterns are too large together ({size} instructions; the limit is "
+            f"{_MAX_PROGRAMS}): shorten the longest, or match a header in its place"
+        )
+    return names
+
+
+def _compile(pattern: str, name: str) -> tuple[Callable[[bytes], object], int]:
     if not pattern:
         raise ValueError(f"the pattern of workload {name} is empty")
     import re2  # type: ignore[import-untyped]  # most gateways have no pattern
@@ -74,5 +89,4 @@ def _compile(pattern: str | None, name: str) -> Callable[[bytes], object] | None
             f"the pattern of workload {name} is too large ({compiled.programsize} instructions; "
             f"the limit is {_MAX_PROGRAM}): shorten its counted repeats and Unicode classes"
         )
-    search: Callable[[bytes], object] = compiled.search
-    return search
+    return compiled.search, compiled.programsize

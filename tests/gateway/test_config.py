@@ -21,6 +21,7 @@ routing:
     - {workloads: [tool_use], pin: [a]}
 tuning: {mode: off}
 """
+LARGE_PATTERNS = "classifier: {workloads: [&x {name: x, pattern: '[ab]{400}'}, *x, *x]}"
 
 
 @pytest.fixture
@@ -99,6 +100,7 @@ def test_however_it_was_saved_or_spelled_it_reads_the_same(load, text):
         ("tuning: {mode: off}", "auth: {api_keys: [secret]}", "auth.api_keys[0]: expected keys"),
         ("tuning: {mode: off}", "loop: &a [*a]", "more than 100,000 values or 32 levels"),
         ("tuning: {mode: off}", "deep: " + "[" * 900, "nested deeper than 32"),
+        ("tuning: {mode: off}", LARGE_PATTERNS, "classifier.workloads: the patterns are too large"),
         (CLEAN, "", "expected the keys `version: 1`"),
     ],
     ids=lambda value: value[:20],
