@@ -13,7 +13,7 @@ from policies.requests import Acceptance, Reading
 _SERIES = re.compile(
     rb"\nvllm:(spec_decode_num_\w+_total|num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc"
     rb"|(?:generation|prompt)_tokens_total|generation_tokens_created|num_preemptions_total"
-    rb"|cache_config_info)(\{[^\n]*\})? +(\S+)"
+    rb"|prefix_cache_(?:queries|hits)_total|cache_config_info)(\{[^\n]*\})? +(\S+)"
 )
 _STARTED = re.compile(rb"\nprocess_start_time_seconds +(\S+)")
 _LABEL = re.compile(rb'(\w+)="(\d{1,12})"')
@@ -31,6 +31,7 @@ class Counters:
     prefilled: int = 0
     preemptions: int = 0
     acceptance: Acceptance | None = None
+    cache_hit_rate: float | None = None  # of the prompt tokens looked up in the prefix cache
     started: str | None = None  # differs between two runs of an engine
 
     def follows(self, earlier: "Counters") -> bool:
@@ -77,6 +78,7 @@ def parse_counters(page: bytes) -> Counters | None:
         return int(sum(series.get(name, ())))
 
     usage = series.get(b"kv_cache_usage_perc") or series.get(b"gpu_cache_usage_perc") or [0.0]
+    queries = total(b"prefix_cache_queries_total")
     started = _STARTED.findall(page) or series.get(b"generation_tokens_created")
     acceptance = Acceptance(
         drafts=total(b"spec_decode_num_drafts_total"),
@@ -93,6 +95,7 @@ def parse_counters(page: bytes) -> Counters | None:
         prefilled=total(b"prompt_tokens_total"),
         preemptions=total(b"num_preemptions_total"),
         acceptance=acceptance if any(name.startswith(b"spec_") for name in series) else None,
+        cache_hit_rate=min(total(b"prefix_cache_hits_total") / queries, 1.0) if queries else None,
         started=repr(started[0]).strip("b'") if started else None,
     )
 

@@ -124,7 +124,6 @@ def _add_tokens(row: Row, outcome: Outcome) -> None:
         row["prompt_tokens"] += outcome.prompt_tokens
         if outcome.cached_tokens is not None:
             row["cached_tokens"] += outcome.cached_tokens
-            row["cacheable_tokens"] += outcome.prompt_tokens
     if counts := outcome.acceptance:
         row["drafts"] += counts.drafts
         row["drafted"] += counts.drafted

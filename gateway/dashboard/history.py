@@ -25,7 +25,7 @@ WINDOWS = {300: 2, 3600: 24, 86_400: 576}  # seconds shown, and seconds a point:
 
 _RECENT = 60  # seconds that the present figures cover
 _MIX_REQUESTS = 500  # the mix fades over this many requests, where they take longer than `_RECENT`
-_MIX_KEYS = (*Result, "output_tokens", "cached_tokens", "cacheable_tokens")
+_MIX_KEYS = (*Result, "output_tokens")
 
 Weights = Mapping[str, Mapping[str, float]]  # by workload, then by engine
 

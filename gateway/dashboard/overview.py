@@ -7,7 +7,7 @@ from engines.gpus import GpuMemory
 from gateway.admin import describe
 from gateway.dashboard.memory import is_here
 from gateway.dashboard.speedups import Comparison, combine, compare_all
-from gateway.metrics_counts import Rows, new_row, requests, total
+from gateway.metrics_counts import Rows, new_row, requests
 from gateway.service import Gateway
 
 _EVEN = 0.05  # a speedup this close to 1 is within the error of the estimates behind it
@@ -29,6 +29,8 @@ def overview(gateway: Gateway, memory: Mapping[int, GpuMemory]) -> Json:
         link = links[engine["name"]]
         _add_comparison(engine, comparisons.get(link.name, _UNKNOWN))
         _add_traffic(engine, mix, everything)
+        counters = link.monitor.counters
+        engine["cache_hit_rate"] = counters.cache_hit_rate if counters else None
         held = [memory[gpu] for gpu in link.seat.gpus if gpu in memory and is_here(link.seat)]
         engine["gpu_memory"] = _gpu_memory(held)
     state["recent"] = history.recent()
@@ -52,9 +54,6 @@ def _add_traffic(engine: Json, mix: Rows, everything: float) -> None:
     rows = {name: mix.get((engine["name"], name), new_row()) for name in engine["workloads"]}
     for name, workload in engine["workloads"].items():
         workload["share"] = requests(rows[name]) / everything if everything else 0.0
-    sums = total(rows.values())
-    seen = sums["cacheable_tokens"]
-    engine["cache_hit_rate"] = sums["cached_tokens"] / seen if seen else None
 
 
 def _gpu_memory(gpus: list[GpuMemory]) -> Json | None:

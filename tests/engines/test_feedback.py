@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -95,6 +96,8 @@ def test_the_captured_metrics_pages_are_read():
     assert counters.acceptance == Acceptance(241, 722, 451, (172, 146, 133))
     assert (counters.generated, counters.prefilled, counters.kv_capacity) == (1505, 2174, 11648)
     assert counters.started is not None
+    hits = re.sub(rb"(vllm:prefix_cache_hits_total\S+) 0.0", rb"\1 1087.0", PAGE)
+    assert (counters.cache_hit_rate, parse_counters(hits).cache_hit_rate) == (0, 0.5)
     assert parse_counters((FOLDER / "nospec_metrics.txt").read_bytes()).acceptance is None
     assert parse_counters(b"<html>") is None
 

@@ -56,7 +56,7 @@ function figures({ in_flight, waiting, step_time, draft_cost, kv_cache_usage, ca
     ["Step time", seconds(step_time), "A decode step at the present load"],
     ["Draft cost", gain(draft_cost), "What a step takes beyond a plain engine's"],
     ["KV cache", percent(kv_cache_usage), "The share in use"],
-    ["Prefix hits", percent(cache_hit_rate), "Cached prompt tokens. Needs vLLM's --enable-prompt-tokens-details"],
+    ["Prefix hits", percent(cache_hit_rate), "Prompt tokens found in the cache since the engine started"],
     ["GPU memory", memory, "Needs amd-smi, and the engine's GPUs on the gateway's host"],
   ];
 }
