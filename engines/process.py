@@ -105,6 +105,8 @@ async def running(
     Raises LaunchError. `progress` gets a line every few seconds while the engine loads.
     """
     require_command(launch)
+    if launch.command not in _inquiries:
+        progress("asking vLLM for its version")
     try:
         argv = launch.argv(port, await feedback_flags(launch))
         # Otherwise whatever holds the port would pass the health check in this engine's place.

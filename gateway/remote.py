@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 import typer
 
+from engines.text import printable
 from gateway.access import is_loopback
 from gateway.config.engines import engine_url
 from gateway.errors import UsageError
@@ -86,11 +87,6 @@ class Remote:
             f"{self.url} is not a draftgate gateway: its reply to {route} (status {status}) "
             "is not a gateway's; give the gateway's URL, not an engine's"
         )
-
-
-def printable(text: str) -> str:
-    """Text that can't move a terminal's cursor, colour it or turn it round."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _gateway_url(text: str) -> str:

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from engines.text import printable
 from gateway.config import Config, EngineConfig, load_config
 from gateway.config.schema import MAX_ENGINES
 from gateway.errors import UsageError
-from gateway.remote import AdminKeyFile, Remote, printable
+from gateway.remote import AdminKeyFile, Remote
 from gateway.tuning.changes import assign
 from gateway.tuning.replies import reply
 from gateway.tuning.results import Results, lacks_checkpoint, read_results

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gateway.classifiers import load_classifier
+from gateway.columns import columns
 from gateway.config import load_config
 from gateway.confusion import Confusion
 from gateway.errors import UsageError
@@ -74,7 +75,6 @@ def _report(classifier: Classifier, rows: Iterable[Row], file: Path) -> str:
 
 
 def _matrix(confusion: Confusion, names: Sequence[str]) -> str:
-    """Plain columns, which a narrow terminal wraps but never cuts."""
     table = [["label \\ classified as", *names, "precision", "recall", "F1"]]
     for name in names:
         scores = (confusion.precision(name), confusion.recall(name), confusion.f1(name))
@@ -82,8 +82,4 @@ def _matrix(confusion: Confusion, names: Sequence[str]) -> str:
             [name, *(str(confusion.counts[name, guess]) for guess in names)]
             + [f"{score:.3f}" if name in confusion.labels else "-" for score in scores]
         )
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in table
-    )
+    return columns(table)

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gateway.remote import printable
+from engines.text import printable
 
 Json = Mapping[str, Any]
 
