@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query
 
 from engines.supervisor import Phase
 from gateway.errors import ApiError
-from gateway.links import Link
+from gateway.pool.links import Link
 from gateway.service import Gateway
 
 VERSION = version("draftgate")

@@ -9,13 +9,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from engines.dialects import DIALECTS, STORED
-from gateway import stored
 from gateway.admin import admin_routes
 from gateway.dashboard.routes import figure_routes, page_routes
 from gateway.errors import ApiError
-from gateway.intake import unknown_model
-from gateway.metrics import metrics_routes
-from gateway.relay import Relay
+from gateway.monitoring.metrics import metrics_routes
+from gateway.relay import stored
+from gateway.relay.intake import unknown_model
+from gateway.relay.lifecycle import Relay
 from gateway.service import Gateway
 
 

@@ -24,7 +24,7 @@ from gateway.app import App
 from gateway.config import Config
 from gateway.config.schema import ServerConfig
 from gateway.errors import UsageError
-from gateway.metrics_workers import FOLDER_VARIABLE
+from gateway.monitoring.workers import FOLDER_VARIABLE
 from gateway.reloading import Reloader
 from gateway.service import Gateway
 from gateway.tasks import background

@@ -7,16 +7,16 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from gateway.access import Access
-from gateway.calls import Call
 from gateway.capture.recorder import Recorder
 from gateway.classifiers import load_classifier
 from gateway.config import Config
-from gateway.discovery import Discovery
-from gateway.dispatch import Dispatcher
-from gateway.fleet import Fleet
-from gateway.launcher import Launcher
-from gateway.monitoring import Monitoring
-from gateway.seats import Seat
+from gateway.monitoring.service import Monitoring
+from gateway.pool.discovery import Discovery
+from gateway.pool.fleet import Fleet
+from gateway.pool.launcher import Launcher
+from gateway.pool.seats import Seat
+from gateway.relay.calls import Call
+from gateway.relay.dispatch import Dispatcher
 from gateway.state.sharing import Sharing
 from gateway.tasks import background
 from gateway.tuning.service import Tuning
@@ -55,8 +55,8 @@ class Gateway:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(self.fleet.close)
             stack.push_async_callback(self.launcher.close)
+            stack.push_async_callback(self.fleet.close)  # first, or probes report the engines down
             self._apply(self.config)
             await stack.enter_async_context(self.monitoring.running())
             await stack.enter_async_context(background(self.recorder.run))

@@ -12,10 +12,10 @@ from random import Random
 from starlette.types import Message
 
 from engines.dialects import CHAT
-from gateway.calls import Call, Result
 from gateway.config.monitoring import LoggingConfig
-from gateway.metrics_counts import Tally
-from gateway.request_log import RequestLog
+from gateway.monitoring.counts import Tally
+from gateway.monitoring.request_log import RequestLog
+from gateway.relay.calls import Call, Result
 from policies.requests import Acceptance, Outcome, Request, Source
 from policies.workloads import WORKLOADS
 

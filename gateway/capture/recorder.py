@@ -13,13 +13,13 @@ from typing import Any
 import msgspec
 
 from engines.dialects import CHAT, COMPLETIONS
-from gateway.bodies import edit_body
-from gateway.calls import Call, Result
 from gateway.capture.files import Files
 from gateway.capture.records import VERSION, Record
 from gateway.capture.taps import ASK, Tap, can_tap
 from gateway.config import Config
-from gateway.fleet import Fleet
+from gateway.pool.fleet import Fleet
+from gateway.relay.bodies import edit_body
+from gateway.relay.calls import Call, Result
 from policies.requests import Outcome, Request
 from policies.settings import Setting
 

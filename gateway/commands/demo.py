@@ -9,7 +9,7 @@ import uvloop
 from gateway.access import is_loopback
 from gateway.demo import show
 from gateway.demo.pool import demo_config, find_target
-from gateway.logs import log_to_stderr
+from gateway.monitoring.logs import log_to_stderr
 
 
 def demo(

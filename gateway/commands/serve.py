@@ -10,7 +10,7 @@ from engines.process import LaunchError, require_command
 from gateway import server
 from gateway.config import Config, load_config
 from gateway.errors import UsageError
-from gateway.logs import log_to_stderr
+from gateway.monitoring.logs import log_to_stderr
 from gateway.preflight import preflight
 
 

@@ -7,8 +7,7 @@ from itertools import chain
 from math import exp
 from typing import Any
 
-from gateway.calls import Result
-from gateway.metrics_counts import (
+from gateway.monitoring.counts import (
     DURATION,
     FIRST_TOKEN,
     TOKEN_TIME,
@@ -19,6 +18,7 @@ from gateway.metrics_counts import (
     requests,
     total,
 )
+from gateway.relay.calls import Result
 
 INTERVAL = 2  # seconds between readings
 WINDOWS = {300: 2, 3600: 24, 86_400: 576}  # seconds shown, and seconds a point: 150 points each

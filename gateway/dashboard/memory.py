@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from engines.gpus import GpuMemory, read_gpu_memory
 from gateway.access import is_loopback
-from gateway.seats import Seat
+from gateway.pool.seats import Seat
 
 _INTERVAL = 10.0  # seconds; amd-smi takes a large part of one to start
 

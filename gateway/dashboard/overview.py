@@ -7,7 +7,7 @@ from engines.gpus import GpuMemory
 from gateway.admin import describe
 from gateway.dashboard.memory import is_here
 from gateway.dashboard.speedups import Comparison, combine, compare_all
-from gateway.metrics_counts import Rows, new_row, requests
+from gateway.monitoring.counts import Rows, new_row, requests
 from gateway.service import Gateway
 
 _EVEN = 0.05  # a speedup this close to 1 is within the error of the estimates behind it

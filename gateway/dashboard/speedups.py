@@ -16,7 +16,7 @@ from typing import Literal
 import numpy as np
 
 from engines import published
-from gateway.links import Link
+from gateway.pool.links import Link
 from policies.estimates import Band, Estimates
 from policies.members import Member
 from policies.router import Router

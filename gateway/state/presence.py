@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from gateway.access import Access, is_loopback
-from gateway.fleet import Fleet
-from gateway.seats import Seat
+from gateway.pool.fleet import Fleet
+from gateway.pool.seats import Seat
 from policies.quotas import Bucket, Quota
 
 MAX_DRAINS = 1024  # the latest drains and resumes that are passed on

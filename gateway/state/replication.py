@@ -7,7 +7,7 @@ import time
 
 import msgspec
 
-from gateway.fleet import Fleet
+from gateway.pool.fleet import Fleet
 from gateway.state.batches import BATCH_SIZE, Batch, Inbox, Outbox
 from gateway.state.files import Warn, pack, unpack
 from gateway.state.learning import SNAPSHOT_VERSION, Learning, Snapshot, parse_snapshot

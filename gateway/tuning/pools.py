@@ -7,8 +7,8 @@ from itertools import combinations_with_replacement
 
 from engines import catalog
 from gateway.config import Config
-from gateway.fleet import Fleet
-from gateway.links import Link
+from gateway.pool.fleet import Fleet
+from gateway.pool.links import Link
 from policies.planning import evidence
 from policies.planning.lengths import drafts_a_block, usual_lengths, varies_with_load
 from policies.planning.loads import Loads

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from engines.supervisor import Phase
-from gateway.links import Link
+from gateway.pool.links import Link
 from gateway.tuning.pools import Pool
 from gateway.tuning.vetting import NoReference, Vetting
 from policies.planning.tuner import Action, Decision

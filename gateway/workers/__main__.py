@@ -15,8 +15,8 @@ import uvloop
 
 from gateway.app import App
 from gateway.errors import UsageError
-from gateway.logs import log_to_stderr
-from gateway.metrics_workers import FOLDER_VARIABLE
+from gateway.monitoring.logs import log_to_stderr
+from gateway.monitoring.workers import FOLDER_VARIABLE
 from gateway.server import HttpServer, bind
 from gateway.service import Gateway
 from gateway.tasks import background

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import msgspec
 
-from gateway.seats import Seat
+from gateway.pool.seats import Seat
 from gateway.state.learning import Snapshot
 from gateway.state.presence import Presence
 from policies.observations import Observation

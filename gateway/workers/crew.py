@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from engines.process import exit_reason
 from gateway.config import Config
-from gateway.seats import Seat
+from gateway.pool.seats import Seat
 from gateway.tasks import background, spawn
 from gateway.workers import tunnel
 from gateway.workers.channel import INTERVAL, Answering, Briefing, Channel, Report

@@ -7,9 +7,9 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.access import Access
-from gateway.bodies import HungUp, read_body
-from gateway.calls import headers_of
 from gateway.errors import ApiError
+from gateway.relay.bodies import HungUp, read_body
+from gateway.relay.calls import headers_of
 from gateway.workers.channel import Channel
 
 MAX_BODY = 1 << 20  # bytes

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from loadtests.chaos import judge_level, judge_requests
-from loadtests.chaos_faults import Fault
-from loadtests.chaos_traffic import Ending, Record, judge
+from loadtests.chaos.faults import Fault
+from loadtests.chaos.run import judge_level, judge_requests
+from loadtests.chaos.traffic import Ending, Record, judge
 from loadtests.replicas_rig import find_redis
 from tests.support.gateways import ROOT
 from tests.support.programs import require

@@ -12,10 +12,11 @@ CPU_VLLM = Path(os.environ.get("CPU_VLLM_HOME") or _CACHE / "draftgate/cpu-vllm"
 
 def require(program):
     """The program's path. Without it the test is skipped, except in CI, where it fails."""
-    if found := shutil.which(program):
-        return found
-    reason = f"{program} is not installed; scripts/test installs it where it has the rights"
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    found = shutil.which(program)
+    if not found:
+        reason = f"{program} is not installed; scripts/test installs it where it has the rights"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return found
 
 
 def cpu_vllm_env():

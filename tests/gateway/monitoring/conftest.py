@@ -1,6 +1,6 @@
 import pytest
 
-from gateway import monitoring
+from gateway.monitoring import service as monitoring
 from tests.support.monitoring import DRAFTING, PLAIN, emulated, send_mix
 
 

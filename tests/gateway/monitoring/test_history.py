@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gateway.dashboard.history import INTERVAL, WINDOWS, History
-from gateway.metrics_counts import DURATION, TOKEN_TIME, new_row, total
+from gateway.monitoring.counts import DURATION, TOKEN_TIME, new_row, total
 
 
 def test_quantiles_are_within_a_few_percent_at_any_scale():

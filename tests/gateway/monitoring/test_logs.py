@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from engines.process import free_port
-from gateway import spools
-from gateway.spools import Spool
+from gateway.monitoring import spools
+from gateway.monitoring.spools import Spool
 from tests.support.captures import MODEL
 from tests.support.gateways import CHAT, DRAFTGATE, GatewayProcess, chat
 from tests.support.monitoring import scrape

@@ -8,8 +8,8 @@ import httpx
 import psutil
 import pytest
 
-from gateway import metrics_counts
 from gateway.config import load_config
+from gateway.monitoring import counts
 from tests.support.gateways import CHAT, GatewayProcess, chat, policy, write_policy
 from tests.support.monitoring import Scrape, scrape
 from tests.support.scripted import answer, hang
@@ -119,7 +119,7 @@ async def test_an_engine_that_left_is_scraped_a_last_time_and_then_forgotten(
     assert page.sum("requests_total", engine="a") == 1
     assert not page.find("engine_up", engine="a")
 
-    monkeypatch.setattr(metrics_counts, "LINGER", 0)
+    monkeypatch.setattr(counts, "LINGER", 0)
     monitoring = gateway.gateway.monitoring
     await until(lambda: len(monitoring.tally.rows) == 1 and len(monitoring.history.mix) <= 1)
     assert (await scrape(gateway)).values_of("engine") == {"", "pod-4"}

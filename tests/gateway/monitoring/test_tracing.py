@@ -73,7 +73,7 @@ async def test_sampling_leaves_the_clients_choice_and_a_failure_is_marked(engine
 
 
 async def test_a_collector_that_is_away_costs_no_request(engine, serve, collector, monkeypatch):
-    monkeypatch.setattr("gateway.tracing._EXPORT_TIMEOUT", 0.1)
+    monkeypatch.setattr("gateway.monitoring.tracing._EXPORT_TIMEOUT", 0.1)
     await collector.stop()
     gateway = await serve(await engine(), tracing={"endpoint": collector.url})
     assert {(await gateway.chat()).status_code for _ in range(5)} == {200}

@@ -9,7 +9,7 @@ import pytest
 
 from gateway.access import Access
 from gateway.config import Config
-from gateway.fleet import Fleet
+from gateway.pool.fleet import Fleet
 from gateway.state import batches
 from gateway.state.batches import Inbox, Outbox
 from gateway.state.learning import Learning

@@ -5,11 +5,11 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from gateway.calls import Call
 from gateway.config.schema import LimitsConfig
 from gateway.errors import ApiError
-from gateway.fleet import Fleet
-from gateway.links import Link
+from gateway.pool.fleet import Fleet
+from gateway.pool.links import Link
+from gateway.relay.calls import Call
 from policies.observations import Observation, Placement
 from policies.requests import Outcome
 from policies.router import Router

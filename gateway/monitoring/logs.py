@@ -7,7 +7,7 @@ import sys
 from datetime import UTC, datetime
 
 from gateway.config.monitoring import LoggingConfig
-from gateway.spools import Spool
+from gateway.monitoring.spools import Spool
 
 _TEXT = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
 

@@ -10,9 +10,9 @@ from typing import Any
 from engines.client import Connection, EngineError, Unreachable
 from engines.feedback import Report, Witness, decode, outcome_of, refused_under_speculation
 from engines.streams import EventStream
-from gateway.calls import Call, Headers, Result
 from gateway.errors import ApiError
-from gateway.links import Link
+from gateway.pool.links import Link
+from gateway.relay.calls import Call, Headers, Result
 from policies.requests import Outcome
 
 _UNBUFFERED = [(b"x-accel-buffering", b"no")]  # or nginx in front holds events back

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from engines.dialects import RESPONSES
-from gateway.bodies import edit_body, parse_body, usage_request
-from gateway.calls import Call
 from gateway.errors import ApiError
-from gateway.fleet import Fleet
+from gateway.pool.fleet import Fleet
+from gateway.relay.bodies import edit_body, parse_body, usage_request
+from gateway.relay.calls import Call
 from policies.classifier import Classifier, UnknownWorkload
 from policies.prefixes import measure_prompt
 from policies.requests import Request

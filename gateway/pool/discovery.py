@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from gateway.config import EngineConfig
-from gateway.seats import Seat, attached_seat
+from gateway.pool.seats import Seat, attached_seat
 
 log = logging.getLogger("draftgate")
 

@@ -12,19 +12,19 @@ from starlette.types import Scope
 
 from engines.dialects import Dialect
 from engines.gpus import GpuMemory
-from gateway.calls import Call
 from gateway.config import Config
 from gateway.dashboard.history import INTERVAL, History, Weights
 from gateway.dashboard.memory import MemoryWatch
-from gateway.logs import configure_log
-from gateway.metrics_counts import Tally
-from gateway.metrics_workers import FLUSH_INTERVAL, FOLDER_VARIABLE, Counts
-from gateway.request_log import RequestLog
+from gateway.monitoring.counts import Tally
+from gateway.monitoring.logs import configure_log
+from gateway.monitoring.request_log import RequestLog
+from gateway.monitoring.workers import FLUSH_INTERVAL, FOLDER_VARIABLE, Counts
+from gateway.relay.calls import Call
 from gateway.tasks import background
 
 if TYPE_CHECKING:
+    from gateway.monitoring.tracing import Tracer
     from gateway.service import Gateway
-    from gateway.tracing import Tracer
 
 _LOSS_SHOWN = 60.0  # seconds that a warning of dropped lines stays
 
@@ -63,7 +63,7 @@ class Monitoring:
             asyncio.get_running_loop().run_in_executor(None, self.tracer.close)
             self.tracer = None
         if config.tracing.endpoint and not self.tracer:
-            from gateway import tracing
+            from gateway.monitoring import tracing
 
             self.tracer = tracing.Tracer(config.tracing)
 

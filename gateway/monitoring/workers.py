@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.metrics_counts import Rows, Tally, new_row, total
+from gateway.monitoring.counts import Rows, Tally, new_row, total
 
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 FLUSH_INTERVAL = 0.5  # seconds

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.simulator import pools
-from loadtests.chaos_traffic import KEY, Traffic
+from loadtests.chaos.traffic import KEY, Traffic
 from loadtests.replicas_rig import (
     MODEL,
     Program,

@@ -8,13 +8,13 @@ import time
 from starlette.types import Receive, Scope, Send
 
 from engines.dialects import RESPONSES, STORED, Dialect
-from gateway.attempts import Attempt, Cause, Setback
-from gateway.bodies import HungUp, read_body
-from gateway.calls import Call, Result
 from gateway.errors import ApiError
-from gateway.intake import take_in
+from gateway.relay.attempts import Attempt, Cause, Setback
+from gateway.relay.bodies import HungUp, read_body
+from gateway.relay.calls import Call, Result
+from gateway.relay.intake import take_in
+from gateway.relay.stored import StoredResponses
 from gateway.service import Gateway
-from gateway.stored import StoredResponses
 from policies.breakers import RetryBudget
 
 log = logging.getLogger("draftgate")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from engines.client import Client
 from engines.health import Model, Monitor
 from engines.supervisor import Phase
-from gateway.seats import Seat
+from gateway.pool.seats import Seat
 from policies.breakers import Breaker
 from policies.pool import Engine
 from policies.requests import Reading

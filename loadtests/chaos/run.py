@@ -21,8 +21,8 @@ from pathlib import Path
 import uvloop
 
 from gateway.server import lift_open_file_limit
-from loadtests.chaos_faults import ADMIN_KEY, Deployment, Fault, Faults
-from loadtests.chaos_traffic import Ending, Record, Traffic
+from loadtests.chaos.faults import ADMIN_KEY, Deployment, Fault, Faults
+from loadtests.chaos.traffic import Ending, Record, Traffic
 from loadtests.replicas_rig import Program, comes_true, rig, start_all
 
 LEVEL = 1.02  # the most that the last third's peak may be, over the peak before it
@@ -212,7 +212,3 @@ def main() -> None:
         parser.error("--rate must be above 0")
     lift_open_file_limit()
     sys.exit(0 if uvloop.run(run(**vars(options))) else 1)
-
-
-if __name__ == "__main__":
-    main()

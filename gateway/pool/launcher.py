@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from engines.launch import Launch
 from engines.supervisor import Supervisor
-from gateway.seats import Seat, launched_seat
+from gateway.pool.seats import Seat, launched_seat
 
 DRAIN_TIMEOUT = 600.0  # seconds that a restart waits for an engine's last request
 _NOTICE = 0.5  # seconds for other workers to learn that an engine is held

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.bodies import edit_body, parse_body, usage_request
+from gateway.relay.bodies import edit_body, parse_body, usage_request
 from tests.support.strategies import JSON
 
 OPTIONS = st.none() | st.dictionaries(st.sampled_from(["include_usage", "other"]), JSON)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gateway.metrics_counts import MAX_POSITIONS
+from gateway.monitoring.counts import MAX_POSITIONS
 
 Samples = list[tuple[Sequence[str], float | None]]  # label values, and a value if there is one
 Gauge = tuple[str, str, Sequence[str], Samples]  # name, help, labels

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from itertools import accumulate
 
-from gateway.calls import Call, Result
+from gateway.relay.calls import Call, Result
 from policies.requests import Outcome
 
 Row = defaultdict[str, float]

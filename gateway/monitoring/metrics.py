@@ -17,11 +17,11 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from gateway import metrics_counts as counts
-from gateway.calls import Result
 from gateway.dashboard.overview import overview
-from gateway.metrics_counts import GATEWAY, POSITIONS, Histogram, Rows
-from gateway.metrics_gauges import gauges
+from gateway.monitoring import counts
+from gateway.monitoring.counts import GATEWAY, POSITIONS, Histogram, Rows
+from gateway.monitoring.gauges import gauges
+from gateway.relay.calls import Result
 from gateway.service import Gateway
 from policies.planning.tuner import Action
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.calls import Call
 from gateway.config.monitoring import LoggingConfig
-from gateway.metrics_counts import first_token_time
-from gateway.spools import Spool
+from gateway.monitoring.counts import first_token_time
+from gateway.monitoring.spools import Spool
+from gateway.relay.calls import Call
 
 _STDOUT = 1
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")  # W3C Trace Context

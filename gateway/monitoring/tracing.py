@@ -16,9 +16,9 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from starlette.types import Scope
 
-from gateway.calls import Call, Result, headers_of
 from gateway.config.monitoring import TracingConfig
-from gateway.request_log import entry_of
+from gateway.monitoring.request_log import entry_of
+from gateway.relay.calls import Call, Result, headers_of
 
 _SPAN = "draftgate.span"  # in the ASGI scope
 _EXPORT_TIMEOUT = 3  # seconds, which is also how long a dead collector can delay an exit

@@ -9,8 +9,8 @@ from typing import Any
 
 from gateway.config import Config
 from gateway.config.routing import RoutingConfig
-from gateway.links import Link
-from gateway.seats import Seat
+from gateway.pool.links import Link
+from gateway.pool.seats import Seat
 from gateway.tasks import spawn
 from policies.router import Router
 from policies.rules import Rule

@@ -5,10 +5,10 @@ import re
 from collections import OrderedDict
 
 from engines.client import EngineError
-from gateway.calls import Call
 from gateway.errors import ApiError
-from gateway.fleet import Fleet
-from gateway.links import Link
+from gateway.pool.fleet import Fleet
+from gateway.pool.links import Link
+from gateway.relay.calls import Call
 from policies.requests import Request
 
 REMEMBERED = 50_000  # ids; older ones, and other replicas', are found by asking the engines

@@ -1,0 +1,1 @@
+"""What the gateway records for its operators: metrics, logs and spans."""

@@ -1,0 +1,1 @@
+"""Requests on loopback while engines, Redis and a replica fail."""
