@@ -57,7 +57,7 @@ def describe(gateway: Gateway) -> dict[str, Any]:
     config = gateway.config
     return {
         "version": VERSION,
-        "simulated": gateway.simulated,
+        "simulated": gateway.simulated or gateway.fleet.simulated,
         "uptime": time.time() - gateway.started,
         "policy": config.routing.policy,
         "objective": config.routing.objective,

@@ -49,4 +49,5 @@ class Setting:
     @property
     def label(self) -> str:
         """A short name for people, such as `dflash-7`. Two settings may share one."""
-        return f"{self.method}-{self.length}" if self.length else self.method
+        name = "drafter" if self.method == INFERRED else self.method
+        return f"{name}-{self.length}" if self.length else name

@@ -9,6 +9,7 @@ from typing import Any
 
 from engines.dialects import CHAT, COMPLETIONS, Dialect
 from engines.sweep.records import Conditions
+from policies.workloads import WORKLOADS
 
 # Fewer would leave most of a round to its ragged end, when the batch is no longer full.
 REQUESTS_PER_SLOT = 4
@@ -36,7 +37,13 @@ class Workload:
     requests: tuple[Mapping[str, Any], ...]  # chat or text completions, already shuffled
 
     def orders(
-        self, model: str, start: int, count: int, max_tokens: int, temperature: float | None
+        self,
+        model: str,
+        start: int,
+        count: int,
+        max_tokens: int,
+        temperature: float | None,
+        simulated: bool = False,
     ) -> Iterator[Order]:
         """`count` requests from prompt `start` on, going round again where prompts run out.
 
@@ -48,6 +55,8 @@ class Workload:
             prompt = (start + offset) % len(self.requests)
             body = _body(self.requests[prompt], max_tokens, temperature)
             body |= {"model": model, "cache_salt": f"{salt}-{offset // len(self.requests)}"}
+            if simulated and self.name in WORKLOADS:  # the emulator can't tell from the text
+                body.setdefault("simulated", {"workload": self.name})
             dialect = CHAT if "messages" in body else COMPLETIONS
             yield Order(prompt, dialect, json.dumps(body).encode(), body["temperature"] == 0)
 

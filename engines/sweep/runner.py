@@ -41,6 +41,7 @@ class _Session:
     subject: Subject
     sender: Sender
     warm: set[int] = field(default_factory=set)  # concurrencies
+    simulated: bool = False
 
 
 @dataclass(slots=True)
@@ -141,7 +142,7 @@ class Runner:
         session.warm.add(concurrency)
 
     async def _describe(self, session: _Session, served: Served) -> None:
-        subject = session.subject
+        subject, session.simulated = session.subject, served.simulated
         counters = await read_counters(session.sender.client)
         found = await asyncio.to_thread(read_gpu_name) if subject.is_local else None
         hardware = "simulated" if served.simulated else self.hardware or found or UNKNOWN
@@ -166,7 +167,12 @@ class Runner:
         if concurrency not in session.warm:
             await self._warm_up(session, concurrency)
         orders = step.workload.orders(
-            subject.served_as, step.repeat * count, count, conditions.max_tokens, temperature
+            subject.served_as,
+            step.repeat * count,
+            count,
+            conditions.max_tokens,
+            temperature,
+            session.simulated,
         )
         before = await read_counters(sender.client)
         served = await sender.send(orders, concurrency)

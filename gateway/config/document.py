@@ -63,6 +63,9 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+            if (at := text.find("\xa0")) >= 0:
+                where = text.count("\n", 0, at) + 1
+                hint += f"; line {where} has a no-break space, so try an ordinary one there"
             raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
         except (yaml.YAMLError, ValueError) as error:
             raise UsageError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None

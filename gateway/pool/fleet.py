@@ -45,6 +45,12 @@ class Fleet:
     def ready(self) -> bool:
         return any(serving.links for serving in self.serving.values())
 
+    @property
+    def simulated(self) -> bool:
+        """Whether any engine is the emulator, which says so in its list of models."""
+        models = (model for link in self.links.values() for model in link.models.values())
+        return any(model.card.get("simulated") is True for model in models)
+
     def seat(self, config: Config, seats: Iterable[Seat]) -> None:
         """Make the pool these seats. An engine that leaves finishes the requests that it has."""
         entries = {engine.name: engine for engine in config.engines}

@@ -157,5 +157,5 @@ def _has_room(link: Link) -> bool:
 
 
 def _no_engine(model: str) -> ApiError:
-    message = f"No engine that serves `{model}`, and that the rules allow, is up."
+    message = f"Every engine that serves `{model}` is down, drained or barred by a rule."
     return ApiError(503, "no_engine", message, retry_after=5)

@@ -80,8 +80,8 @@ class Question:
         remarks = []
         if hidden := [each.engine for each in self.engines if undeclared_on(each.after)]:
             remarks.append(
-                f"The policy file does not say how {', '.join(hidden[:5])} speculate(s). "
-                "Declare `speculative` there, to have other lengths predicted."
+                f"No setting is declared for {', '.join(hidden[:5])}, shown here as drafter-N. "
+                "Declare `speculative` in a policy file, to have other lengths predicted."
             )
         known = [each.after for each in self.engines]
         known += self.situation.candidates if self.situation else ()

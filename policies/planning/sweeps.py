@@ -209,6 +209,8 @@ def _summary(
         return "Not enough evidence: the sweep has only its plain baseline."
     if not any(setting.speculates for setting in pool):
         return f"{instruction(pool, ratings)}: no setting that fits beats a plain engine."
+    if round(speedup, 2) == 1:
+        return f"{instruction(pool, ratings)}, or no speculation: the two are about even."
     hedge = "perhaps" if unsure else "about"
     gained = f"{hedge} {speedup:.2f}× the throughput of no speculation"
     return f"{instruction(pool, ratings)}, for {gained}."

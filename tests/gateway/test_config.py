@@ -86,6 +86,7 @@ def test_however_it_was_saved_or_spelled_it_reads_the_same(load, text):
         ("tokens: 3", "tokens: 0", "num_speculative_tokens: should be greater than 0 (found 0)"),
         ("gpus: [1]", "args: --port=9", "engines[1].args: draftgate sets --port itself"),
         ("tuning", "routing", ":12: not valid YAML: `routing` appears twice"),
+        ("version: 1", "version:\xa01", "line 1 has a no-break space"),
         ("  policy", "\tpolicy", "indent with spaces"),
         (
             "org/drafter",

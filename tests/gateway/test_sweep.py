@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from engines.sweep.prompts import Workload
 from gateway.errors import UsageError
 from gateway.sweeping import workloads
 from gateway.sweeping.choices import Choices
@@ -139,3 +140,9 @@ def test_prompts_that_cannot_be_sent_are_named(text, message):
     Path("mine.jsonl").write_text(text)
     with pytest.raises(UsageError, match=message):
         workloads.read_workloads([Path("mine.jsonl")], [], None)
+
+
+@pytest.mark.parametrize(("simulated", "told"), [(True, {"workload": "math"}), (False, None)])
+def test_only_the_emulator_is_told_a_prompts_workload(simulated, told):
+    (order,) = Workload("math", "", ({"prompt": "1 + 1"},)).orders(QWEN, 0, 1, 8, 0, simulated)
+    assert json.loads(order.body).get("simulated") == told

@@ -118,3 +118,11 @@ async def test_discovery_follows_the_records_and_rides_out_an_outage(engine, ser
     records[0] = socket.EAI_NONAME
     await gateway.gateway.discovery.look()
     assert await gateway.engines() == {}
+
+
+@pytest.mark.parametrize("simulated", [False, True])
+async def test_the_state_says_when_an_engine_is_simulated(engine, serve, simulated):
+    a = await engine()
+    a.cards[0]["simulated"] = simulated
+    gateway = await serve(a)
+    assert (await gateway.http.get("/admin/state")).json()["simulated"] is simulated
