@@ -6,6 +6,7 @@ Each peer is installed on first use into an environment of its own, under the us
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ PEERS = {
     "vllm-router": "vllm-router==0.1.17",
     "litellm": "litellm[proxy]==1.108.22",
 }
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM does not start without one; the others ignore it
 _HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftgate/peers"
 _QUIET = {
     "DO_NOT_TRACK": "1",
@@ -72,7 +74,7 @@ def proxy(
         argv = _arguments(name, engines, model, folder)
         argv += ["--host", "127.0.0.1", "--port", str(port), *flags]
         argv += ["--policy", policy] if policy else []
-        env = os.environ | _QUIET | {"XDG_STATE_HOME": scratch}
+        env = os.environ | _QUIET | {"XDG_STATE_HOME": scratch, "LITELLM_MASTER_KEY": KEY}
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(argv, stdout=log, stderr=log, cwd=folder, env=env)
         try:
@@ -121,7 +123,9 @@ def _wait_until_it_answers(
 ) -> None:
     request = {"model": model, "max_tokens": 2, "messages": [{"role": "user", "content": "Hi"}]}
     deadline = time.monotonic() + _START_TIMEOUT
-    with httpx.Client(timeout=30, trust_env=False) as client:
+    with httpx.Client(
+        timeout=30, trust_env=False, headers={"authorization": f"Bearer {KEY}"}
+    ) as client:
         while process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
                 if client.post(f"{url}/v1/chat/completions", json=request).status_code == 200:

@@ -12,6 +12,7 @@ from typing import Any
 
 from engines.client import Client, EngineError
 from loadtests.overhead.paced import MODEL
+from loadtests.peers import KEY
 
 # Prose and code that every Python has: its own language reference.
 _TEXT = " ".join(topics.values()).encode("ascii", "ignore").decode()
@@ -53,7 +54,7 @@ async def send(url: str, bodies: Sequence[bytes], users: int, ramp: float = 0.0)
             except EngineError:
                 tally.errors += 1
 
-    with contextlib.closing(Client(url)) as client:
+    with contextlib.closing(Client(url, KEY)) as client:
         async with asyncio.timeout(600):
             await asyncio.gather(*map(user, range(users)))
     return tally

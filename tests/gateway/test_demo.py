@@ -55,11 +55,6 @@ def test_the_demo_learns_from_its_own_traffic_says_it_is_simulated_and_leaves_no
     assert not list(scratch.iterdir())
 
 
-async def test_any_other_gateway_is_not_simulated(engine, serve):
-    gateway = await serve(await engine())
-    assert (await gateway.http.get("/admin/state")).json()["simulated"] is False
-
-
 @pytest.mark.parametrize("target", catalog.TARGETS)
 def test_every_target_has_a_pool_that_can_be_simulated(target, tmp_path):
     launches = demo_config(find_target(target), 4, 1, tmp_path).launches

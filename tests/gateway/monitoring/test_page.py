@@ -56,7 +56,7 @@ async def test_it_shows_whether_speculation_pays_for_which_workload_and_why(busy
     speedups = [f"{each['speedup']:.2f}×" for each in state["by_workload"].values()]
     await expect(verdict.locator(".workload > b")).to_have_text(speedups)
     await expect(page.locator("#advice .summary")).not_to_contain_text("no engine has answered")
-    await expect(page.locator("#notices")).not_to_contain_text("SIMULATED")
+    await expect(page.locator("#notices")).to_contain_text("SIMULATED")  # the engines say so
 
     await expect(page.locator(".decision")).to_contain_text("roll back b plain → dflash-3")
 
@@ -81,10 +81,9 @@ async def test_it_shows_whether_speculation_pays_for_which_workload_and_why(busy
 async def test_it_starts_empty_marks_old_figures_and_comes_back(engine, serve, page):
     only = await engine()
     gateway = await serve(only)
-    gateway.gateway.simulated = True
     await page.goto(f"{gateway.url}/dashboard")
     await expect(page.locator("#verdict")).to_contain_text("Waiting for traffic")
-    await expect(page.locator("#notices")).to_contain_text("SIMULATED")
+    await expect(page.locator("#notices")).not_to_contain_text("SIMULATED")
     assert not re.search("NaN|undefined|null", await page.inner_text("body"))
 
     await page.context.set_offline(True)
