@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +63,7 @@ def proxy(
     model: str,
     policy: str | None = None,
     flags: Sequence[str] = (),
+    variables: Mapping[str, str] | None = None,
 ) -> Iterator[Proxy]:
     """Run `draftgate` or one of PEERS before these engines, and enter once it answers.
 
@@ -75,6 +76,7 @@ def proxy(
         argv += ["--host", "127.0.0.1", "--port", str(port), *flags]
         argv += ["--policy", policy] if policy else []
         env = os.environ | _QUIET | {"XDG_STATE_HOME": scratch, "LITELLM_MASTER_KEY": KEY}
+        env |= variables or {}
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(argv, stdout=log, stderr=log, cwd=folder, env=env)
         try:

@@ -19,6 +19,8 @@ from loadtests.peers import PEERS, Proxy, proxy
 
 ENGINES, MANY_ENGINES = 4, 64
 STREAMS, STREAMS_MB = 5000, 350
+# glibc otherwise keeps enough freed memory to hold a 2 MB body, whose cost would then not show.
+_NO_SPARE_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
 
 
 class Benchmark:
@@ -67,7 +69,8 @@ class Benchmark:
     async def large_bodies(self) -> None:
         figures = []
         for size in (2_000_000, 20_000_000):
-            with self._proxy("draftgate") as gateway:
+            engines = self._engines[:ENGINES]
+            with proxy("draftgate", engines, MODEL, variables=_NO_SPARE_MEMORY) as gateway:
                 figures.append(await measures.large_body(gateway, self._rng, size))
         for unit, small, large in zip(("ms of CPU", "MB"), *figures, strict=True):
             verdict = self._judge(f"large bodies, {unit}", large / small, 10)
