@@ -2,17 +2,16 @@
 
 import zlib
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
-from sentencepiece import SentencePieceProcessor
 
 import policies.classifier
 from gateway.errors import UsageError
 from policies.classifier import Classifier, WorkloadRule
-from policies.classifier.features import GRAMS, SHAPES
+from policies.classifier.features import PAIRS
+from policies.classifier.lexicon import Lexicon
 from policies.classifier.model import COLUMNS, FORMAT, Model, Weights
 
 DATA = Path(policies.classifier.__file__).parent / "data"
@@ -22,16 +21,11 @@ def load_classifier(
     model: Path | None = None, rules: Sequence[WorkloadRule] = (), *, enabled: bool = True
 ) -> Classifier:
     """A classifier with the weights in the file `model`, or with the bundled ones."""
-    loaded = Model(load_tokenizer(), load_weights(model)) if enabled else None
+    loaded = Model(load_weights(model)) if enabled else None
     try:
         return Classifier(loaded, rules)
     except ValueError as error:
         raise UsageError(str(error)) from None
-
-
-@cache  # it holds most of the classifier's memory, so reloads of the policy file share it
-def load_tokenizer() -> SentencePieceProcessor:
-    return SentencePieceProcessor(model_file=str(DATA / "tokenizer.model"))
 
 
 def load_weights(path: Path | None = None) -> Weights:
@@ -41,14 +35,12 @@ def load_weights(path: Path | None = None) -> Weights:
             if (found := int(arrays["format"])) != FORMAT:
                 raise UsageError(
                     f"the classifier model {path} has format {found}, "
-                    f"and this draftgate reads format {FORMAT}"
+                    f"and this draftgate reads format {FORMAT}: train it again"
                 )
             weights = Weights(
-                np.ascontiguousarray(arrays["tokens"], np.int8),
-                *(
-                    np.ascontiguousarray(arrays[name], np.float32)
-                    for name in ("token_scale", "grams", "shapes", "bias")
-                ),
+                Lexicon(arrays["alphabet"].astype("S4"), arrays["words"].astype(np.uint64)),
+                np.ascontiguousarray(arrays["table"], np.float32),
+                np.ascontiguousarray(arrays["bias"], np.float32),
             )
         _check(weights)
     except OSError as error:
@@ -68,10 +60,9 @@ def save_weights(weights: Weights, path: Path) -> None:
             np.savez_compressed(
                 file,
                 format=FORMAT,
-                tokens=weights.tokens,
-                token_scale=weights.token_scale,
-                grams=weights.grams.astype(np.float16),
-                shapes=weights.shapes,
+                alphabet=weights.lexicon.alphabet,
+                words=weights.lexicon.words,
+                table=weights.table.astype(np.float16),
                 bias=weights.bias,
             )
         partial.replace(path)
@@ -81,10 +72,7 @@ def save_weights(weights: Weights, path: Path) -> None:
 
 def _check(weights: Weights) -> None:
     for array, shape in (
-        (weights.tokens, (load_tokenizer().vocab_size(), COLUMNS)),
-        (weights.token_scale, (COLUMNS,)),
-        (weights.grams, (GRAMS, COLUMNS)),
-        (weights.shapes, (SHAPES, COLUMNS)),
+        (weights.table, (PAIRS + len(weights.lexicon.words), COLUMNS)),
         (weights.bias, (COLUMNS,)),
     ):
         if array.shape != shape:

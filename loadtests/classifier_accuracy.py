@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from gateway.classifier_training.embeddings import load_embeddings
-from gateway.classifier_training.fitting import train
-from gateway.classifiers import load_classifier, load_tokenizer
+from gateway.classifier_training.fitting import blank, train
+from gateway.classifiers import load_classifier, load_weights
 from gateway.confusion import Confusion
 from gateway.jsonl import Row, read_rows
 from loadtests.classifier_examples import EXAMPLES, training_rows
@@ -48,12 +48,12 @@ def folds(rows: Sequence[Row]) -> dict[str, int]:
 
 
 def cross_validate(rows: Sequence[Row], extra: Sequence[Row]) -> Iterator[Verdict]:
-    tokenizer = load_tokenizer()
-    embeddings = load_embeddings(tokenizer)
+    start = blank(load_weights().lexicon)
+    embeddings = load_embeddings(start.lexicon)
     fold_of = folds(rows)
     for fold in range(_FOLDS):
         seen = [row for row in rows if fold_of[family(row)] != fold]
-        classifier = Classifier(Model(tokenizer, train([*seen, *extra], tokenizer, embeddings)))
+        classifier = Classifier(Model(train([*seen, *extra], embeddings, start)))
         unseen = [row for row in rows if fold_of[family(row)] == fold]
         yield from ((row, classifier.classify(row.request)) for row in unseen)
 

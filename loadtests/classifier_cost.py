@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from gateway.classifiers import DATA, load_classifier, load_tokenizer
+from gateway.classifier_training.vocabulary import load_tokenizer
+from gateway.classifiers import DATA, load_classifier
 from gateway.jsonl import read_rows
 from loadtests.classifier_examples import EXAMPLES
 from policies.classifier import MAX_WORKLOADS, WorkloadRule

@@ -1,7 +1,8 @@
 """The names that traffic is sorted under."""
 
-from dataclasses import dataclass
 from enum import IntFlag
+
+import msgspec
 
 MATH = "math"
 CODE = "code"
@@ -19,8 +20,7 @@ class Traits(IntFlag):
     HOT = 4  # sampled at a high temperature
 
 
-@dataclass(frozen=True, slots=True)
-class Label:
+class Label(msgspec.Struct, frozen=True, gc=False):
     """The classifier's verdict on one request."""
 
     workload: str

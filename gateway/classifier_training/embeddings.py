@@ -8,21 +8,22 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from sentencepiece import SentencePieceProcessor
 
+from gateway.classifier_training.cues import CUES
+from gateway.classifier_training.vocabulary import load_tokenizer, memberships, recipes
 from gateway.errors import UsageError
-from policies.classifier.cues import CUES
+from policies.classifier.lexicon import Lexicon
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _TENSOR = "embeddings.word_embeddings.weight"
 _NEAR = 0.5  # the cosine from which a token counts as a translation or a form of a cue
 
 
-def load_embeddings(
-    tokenizer: SentencePieceProcessor, path: Path | None = None
-) -> NDArray[np.float32]:
-    """For each token, its centred vector and then its nearness to each list of cues.
+def load_embeddings(lexicon: Lexicon, path: Path | None = None) -> NDArray[np.float32]:
+    """For each word: its centred vector, its nearness to each list of cues, and its memberships.
 
     `path` is the encoder's `model.safetensors`; without it, the file comes from the hub.
     """
+    tokenizer = load_tokenizer()
     table = _read(path or _download(), tokenizer.vocab_size())
     lengths = np.sqrt(np.einsum("ij,ij->i", table, table))
     nearness = np.zeros((len(table), len(CUES)), np.float32)
@@ -30,7 +31,8 @@ def load_embeddings(
         for token in np.array_split(_whole_tokens(words, tokenizer), 8):  # bounds the memory
             cosines = (table @ (table[token].T / lengths[token])).max(1, initial=0) / lengths
             nearness[:, index] = np.maximum(nearness[:, index], (cosines - _NEAR) / (1 - _NEAR))
-    return np.hstack([table, np.sqrt(nearness)])
+    mixes = recipes(lexicon, tokenizer)
+    return np.hstack([mixes @ table, mixes @ np.sqrt(nearness), memberships(lexicon)])
 
 
 def _whole_tokens(words: list[str], tokenizer: SentencePieceProcessor) -> list[int]:

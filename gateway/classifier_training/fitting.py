@@ -1,6 +1,6 @@
 """Logistic regression, one group of the model's columns at a time.
 
-A token's score is a linear function of its embedding plus a term of its own, and the two fold
+A word's score is a linear function of its embedding plus a term of its own, and the two fold
 into one table. Training starts from given weights and penalises the distance from them, so a
 few rows adjust a model without wiping out what it knew.
 """
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import log_softmax
-from sentencepiece import SentencePieceProcessor
 
+from gateway.classifier_training.cues import CUES
 from gateway.jsonl import Row
 from policies.classifier import model
-from policies.classifier.cues import CUES
-from policies.classifier.features import GRAMS, PAIRS, SHAPES, extract, pooling
+from policies.classifier.features import PAIRS, extract
+from policies.classifier.lexicon import Lexicon
 from policies.classifier.model import COLUMNS, Weights
 from policies.classifier.prompts import read_prompt
 from policies.workloads import TOOL_USE, WORKLOADS
@@ -40,25 +40,30 @@ class Freedom:
     """
 
     embedding: float = 0.7
-    nearness: float = 6.0  # of a token to a list of cues
-    token: float = 0.8
-    gram: float = 1.4
+    nearness: float = 6.0  # of a word to a list of cues
+    membership: float = 10.0  # of such a list
+    word: float = 1.0
     pair: float = 1.0
-    cue: float = 2.0
+
+
+def blank(lexicon: Lexicon) -> Weights:
+    """The weights of a model that knows nothing."""
+    table = np.zeros((PAIRS + len(lexicon.words), COLUMNS), np.float32)
+    return Weights(lexicon, table, np.zeros(COLUMNS, np.float32))
 
 
 def train(
     rows: Sequence[Row],
-    tokenizer: SentencePieceProcessor,
     embeddings: Floats,
-    start: Weights | None = None,
+    start: Weights,
     freedom: Freedom = Freedom(),  # frozen
 ) -> Weights:
-    """Fit weights to rows that each have a built-in workload, from `start` or from nothing."""
+    """Fit weights to rows that each have a built-in workload."""
+    lexicon = start.lexicon
     prompts = [read_prompt(row.request) for row in rows]
-    latest = _matrix([p.latest or p.system for p in prompts], tokenizer, model.LATEST_BYTES)
-    earlier = _matrix([p.earlier for p in prompts], tokenizer, model.EARLIER_BYTES)
-    system = _matrix([p.system for p in prompts], tokenizer, model.SYSTEM_BYTES)
+    latest = _matrix([p.latest or p.system for p in prompts], lexicon, model.LATEST_BYTES)
+    earlier = _matrix([p.earlier for p in prompts], lexicon, model.EARLIER_BYTES)
+    system = _matrix([p.system for p in prompts], lexicon, model.SYSTEM_BYTES)
     tables = _Tables(embeddings, start, freedom)
     shares = _shares(rows)
     by_text = np.array([prompt.workload is None for prompt in prompts])
@@ -85,7 +90,7 @@ def train(
     if any(copies := np.array([bool(row.copies) for row in rows])):
         marked = [_UNMARKED if row.copies is None else 1.0 for row in rows]
         tables.fit([model.COPIES], whole, copies, _balanced(shares * marked, copies))
-    return tables.fold()
+    return Weights(lexicon, tables.table, tables.bias)
 
 
 def _shares(rows: Sequence[Row]) -> Floats:
@@ -102,49 +107,31 @@ def _balanced(shares: Floats, truth: NDArray[np.bool_]) -> Floats:
     return np.where(truth, shares * gain, shares).astype(np.float32)
 
 
-def _matrix(texts: Sequence[str], tokenizer: SentencePieceProcessor, size: int) -> Matrix:
-    """A row for each text, over the columns of tokens, then grams, then shapes."""
-    vocabulary = tokenizer.vocab_size()
-    columns, values = [np.empty(0, np.int32)], [np.empty(0, np.float32)]
-    ends = [0]
-    for text in texts:
-        count = 0
-        if text:
-            found = extract(text, tokenizer, size)
-            shapes = found.shapes.nonzero()[0]
-            indices = (found.tokens, vocabulary + found.grams, vocabulary + GRAMS + shapes)
-            columns.append(np.concatenate(indices, dtype=np.int32))
-            values += [np.full(len(ids), pooling(len(ids)), np.float32) for ids in indices[:2]]
-            values.append(found.shapes[shapes])
-            count = len(columns[-1])
-        ends.append(ends[-1] + count)
-    shape = (len(texts), vocabulary + GRAMS + SHAPES)
-    return Matrix((np.concatenate(values), np.concatenate(columns), ends), shape=shape)
+def _matrix(texts: Sequence[str], lexicon: Lexicon, size: int) -> Matrix:
+    """A row for each text, with a column for each row of the model's table."""
+    nothing = (np.empty(0, np.int32), np.empty(0, np.float32))
+    found = [extract(text, lexicon, size) if text else nothing for text in texts]
+    columns, shares = zip(*found, strict=True)
+    ends = np.cumsum([0, *map(len, columns)])
+    shape = (len(texts), PAIRS + len(lexicon.words))
+    return Matrix((np.concatenate(shares), np.concatenate(columns), ends), shape=shape)
 
 
 class _Tables:
-    """The weights in training, as one table with a row for each column of `_matrix`."""
+    """The weights in training."""
 
-    def __init__(self, embeddings: Floats, start: Weights | None, freedom: Freedom) -> None:
+    def __init__(self, embeddings: Floats, start: Weights, freedom: Freedom) -> None:
+        self.table = start.table.copy()
+        self.bias = start.bias.copy()
         self._embeddings = embeddings
+        self._freedom = freedom
         self._embedding_freedom = np.repeat(
-            np.array([freedom.embedding, freedom.nearness], np.float32),
-            [embeddings.shape[1] - len(CUES), len(CUES)],
+            np.array([freedom.embedding, freedom.nearness, freedom.membership], np.float32),
+            [embeddings.shape[1] - 2 * len(CUES), len(CUES), len(CUES)],
         )
-        self._freedom = np.repeat(
-            np.array([freedom.token, freedom.gram, freedom.pair, freedom.cue], np.float32),
-            [len(embeddings), GRAMS, PAIRS, SHAPES - PAIRS],
-        )
-        self._table = np.zeros((len(self._freedom), COLUMNS), np.float32)
-        self._bias = np.zeros(COLUMNS, np.float32)
-        if start:
-            self._table[:] = np.vstack(
-                [start.tokens * start.token_scale, start.grams, start.shapes]
-            )
-            self._bias[:] = start.bias
 
     def score(self, texts: Matrix) -> Floats:
-        return np.asarray(texts @ self._table + self._bias, np.float32)
+        return np.asarray(texts @ self.table + self.bias, np.float32)
 
     def fit(
         self, columns: list[int], texts: Matrix, truth: NDArray[np.generic], shares: Floats
@@ -153,27 +140,20 @@ class _Tables:
         if not len(rows := shares.nonzero()[0]):
             return
         texts, classes, shares = texts[rows], truth[rows].astype(np.intp), shares[rows]
-        vocabulary = len(self._embeddings)
         used = np.unique(texts.indices)
         own = texts[:, used]
-        is_word = used < vocabulary + GRAMS
-        freedom = self._freedom[used] * np.where(is_word, _contrast(own, classes, shares), 1)
+        word_freedom = self._freedom.word * _contrast(own, classes, shares)
+        freedom = np.where(used < PAIRS, self._freedom.pair, word_freedom)
         own = own @ sparse.diags_array(freedom)
-        embedded = texts[:, :vocabulary] @ self._embeddings * self._embedding_freedom
+        embedded = texts[:, PAIRS:] @ self._embeddings * self._embedding_freedom
         centre = embedded.mean(0)  # without it the search converges several times more slowly
         dense = np.hstack([embedded - centre, np.ones((len(rows), 1))], dtype=np.float32)
         offsets = self.score(texts)[:, columns]
         found = _regress(own, dense, offsets, classes, shares)
-        self._table[used[:, None], columns] += found[: len(used)] * freedom[:, None]
+        self.table[used[:, None], columns] += found[: len(used)] * freedom[:, None]
         head = found[len(used) : -1] * self._embedding_freedom[:, None]
-        self._table[:vocabulary, columns] += self._embeddings @ head
-        self._bias[columns] += found[-1] - centre @ found[len(used) : -1]
-
-    def fold(self) -> Weights:
-        vocabulary = len(self._embeddings)
-        tokens, grams, shapes = np.split(self._table, [vocabulary, vocabulary + GRAMS])
-        scale = np.maximum(np.abs(tokens).max(0), 1e-6) / 127
-        return Weights(np.rint(tokens / scale).astype(np.int8), scale, grams, shapes, self._bias)
+        self.table[PAIRS:, columns] += self._embeddings @ head
+        self.bias[columns] += found[-1] - centre @ found[len(used) : -1]
 
 
 def _contrast(texts: Matrix, classes: NDArray[np.intp], shares: Floats) -> Floats:

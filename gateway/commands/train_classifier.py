@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.classifiers import load_tokenizer, load_weights, save_weights
+from gateway.classifiers import load_weights, save_weights
 from gateway.errors import UsageError
 from gateway.jsonl import Row, read_rows
 from policies.workloads import WORKLOADS
@@ -26,7 +26,8 @@ def train_classifier(
     """Train the workload classifier on your own labelled requests."""
     try:
         from gateway.classifier_training.embeddings import load_embeddings
-        from gateway.classifier_training.fitting import train
+        from gateway.classifier_training.fitting import blank, train
+        from gateway.classifier_training.vocabulary import build_lexicon, load_tokenizer
     except ModuleNotFoundError as error:
         raise UsageError(
             f"training needs {error.name}: install draftgate with its `classifier` extra"
@@ -38,9 +39,8 @@ def train_classifier(
     rows = _labelled_rows(files)
     if from_scratch and (missing := set(WORKLOADS) - {row.workload for row in rows}):
         raise UsageError(f"--from-scratch needs rows of {', '.join(sorted(missing))} too")
-    tokenizer = load_tokenizer()
-    vectors = load_embeddings(tokenizer, embeddings)
-    save_weights(train(rows, tokenizer, vectors, None if from_scratch else load_weights()), out)
+    start = blank(build_lexicon(load_tokenizer())) if from_scratch else load_weights()
+    save_weights(train(rows, load_embeddings(start.lexicon, embeddings), start), out)
     print(f"Trained on {len(rows):,} rows. To use {out}, name it under `classifier: model:`.")
 
 

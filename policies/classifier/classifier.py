@@ -35,7 +35,7 @@ class Classifier:
     ) -> Label:
         """Label a decoded request body. Header names are in lower case; `key` is a key's name."""
         named = self._named_by(headers)
-        if not isinstance(request, dict | Mapping):
+        if not isinstance(request, (dict, Mapping)):
             request = {}
         prompt = read_prompt(request)
         if named is None:
@@ -65,4 +65,4 @@ class Classifier:
 def _is_hot(request: Mapping[str, Any]) -> bool:
     temperature = request.get("temperature")
     is_greedy = request.get("top_k") == 1
-    return isinstance(temperature, int | float) and temperature >= _HOT and not is_greedy
+    return isinstance(temperature, (int, float)) and temperature >= _HOT and not is_greedy

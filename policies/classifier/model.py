@@ -1,6 +1,6 @@
-"""A linear model of text, folded into tables that give each feature eight scores.
+"""A linear model of text, folded into a table that gives each feature eight scores.
 
-A text's scores are the pooled scores of its features. A prompt's are those of its latest user
+A text's scores are the weighted scores of its features. A prompt's are those of its latest user
 turn, plus those of the exchange before it as far as the turn reads like a follow-up, plus a
 part of the system prompt's.
 """
@@ -11,22 +11,22 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
-from sentencepiece import SentencePieceProcessor
 
-from policies.classifier.features import extract, pooling
+from policies.classifier.features import extract
+from policies.classifier.lexicon import Lexicon
 from policies.classifier.prompts import Prompt
 from policies.workloads import CHAT, TOOL_USE, WORKLOADS, Label, Traits
 
-FORMAT = 1  # of saved weights
+FORMAT = 2  # of saved weights
 
-# The columns of the tables, after one for each workload. Each holds log-odds.
+# The columns of the table, after one for each workload. Each holds log-odds.
 COPIES, NON_ENGLISH, FOLLOW_UP, DESCRIBES_TOOLS = range(len(WORKLOADS), len(WORKLOADS) + 4)
 COLUMNS = DESCRIBES_TOOLS + 1
 
-# Bytes tokenized of each text. These sizes set the classifier's cost.
-LATEST_BYTES = 240
-EARLIER_BYTES = 140
-SYSTEM_BYTES = 240
+# Spelled bytes that are read of each text. Reading 1,000 was no more accurate.
+LATEST_BYTES = 600
+EARLIER_BYTES = 300
+SYSTEM_BYTES = 600
 SYSTEM_WEIGHT = 0.5
 _EARLIER_WEIGHT = 0.8
 _SELF_CONTAINED = -2.0  # log-odds of a follow-up below which earlier turns are not read
@@ -36,10 +36,8 @@ _CACHED_SYSTEM_PROMPTS = 256
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    tokens: NDArray[np.int8]
-    token_scale: NDArray[np.float32]  # by column
-    grams: NDArray[np.float32]
-    shapes: NDArray[np.float32]
+    lexicon: Lexicon
+    table: NDArray[np.float32]  # a row for each pair of classes, and then for each word
     bias: NDArray[np.float32]
 
 
@@ -49,42 +47,37 @@ def earlier_weight(follow_up: float) -> float:
 
 
 class Model:
-    def __init__(self, tokenizer: SentencePieceProcessor, weights: Weights) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, weights: Weights) -> None:
         self.weights = weights
         # An application sends the same system prompt with every request.
-        self._score_system = lru_cache(_CACHED_SYSTEM_PROMPTS)(self._score)
+        self._judge_system = lru_cache(_CACHED_SYSTEM_PROMPTS)(self._judge)
 
     def label(self, prompt: Prompt) -> Label:
-        if not (prompt.latest.strip() or prompt.system):
-            return Label(prompt.workload or CHAT)
-        bias = self.weights.bias
         workload = prompt.workload
-        scores = self._score(prompt.latest or prompt.system, LATEST_BYTES) + bias
-        if prompt.earlier and (weight := earlier_weight(float(scores[FOLLOW_UP]))):
+        if not (prompt.latest.strip() or prompt.system):
+            return Label(workload or CHAT)
+        scores = self._score(prompt.latest or prompt.system, LATEST_BYTES)
+        scores += self.weights.bias
+        if prompt.earlier and (weight := earlier_weight(scores.item(FOLLOW_UP))):
             scores += weight * self._score(prompt.earlier, EARLIER_BYTES)
-        traits = Traits.NON_ENGLISH if scores[NON_ENGLISH] > 0 else Traits.NONE
+        traits = Traits.NON_ENGLISH if scores.item(NON_ENGLISH) > 0 else Traits.NONE
         if prompt.system:
-            system = self._score_system(prompt.system, SYSTEM_BYTES)
-            scores += SYSTEM_WEIGHT * system
-            if system[DESCRIBES_TOOLS] + bias[DESCRIBES_TOOLS] > 0:
+            share, describes_tools = self._judge_system(prompt.system)
+            scores += share
+            if describes_tools:
                 workload = workload or TOOL_USE
-        if scores[COPIES] > 0 and len(prompt.latest) + len(prompt.earlier) >= _COPYABLE:
+        odds = scores.tolist()
+        if odds[COPIES] > 0 and len(prompt.latest) + len(prompt.earlier) >= _COPYABLE:
             traits |= Traits.COPIES
-        return Label(workload or WORKLOADS[scores[: len(WORKLOADS)].argmax()], traits)
+        return Label(workload or WORKLOADS[odds.index(max(odds[: len(WORKLOADS)]))], traits)
 
-    def _score(self, text: str, tokenized_bytes: int) -> NDArray[np.float32]:
-        features = extract(text, self.tokenizer, tokenized_bytes)
-        weights = self.weights
-        scores: NDArray[np.float32] = features.shapes.dot(weights.shapes)
-        scores += _pool(weights.tokens.take(features.tokens, 0)) * weights.token_scale
-        scores += _pool(weights.grams.take(features.grams, 0))
+    def _judge(self, system: str) -> tuple[NDArray[np.float32], bool]:
+        """A system prompt's part of the scores, and whether it describes tools."""
+        scores = self._score(system, SYSTEM_BYTES)
+        tools = scores.item(DESCRIBES_TOOLS) + self.weights.bias.item(DESCRIBES_TOOLS)
+        return SYSTEM_WEIGHT * scores, tools > 0
+
+    def _score(self, text: str, size: int) -> NDArray[np.float32]:
+        rows, shares = extract(text, self.weights.lexicon, size)
+        scores: NDArray[np.float32] = shares.dot(self.weights.table.take(rows, 0))
         return scores
-
-
-def _pool(rows: NDArray[np.int8] | NDArray[np.float32]) -> NDArray[np.float32]:
-    # A product with a vector is several times quicker than `sum` over so few columns.
-    shares = np.empty(len(rows), np.float32)
-    shares.fill(pooling(len(rows)))
-    pooled: NDArray[np.float32] = shares.dot(rows)
-    return pooled

@@ -5,8 +5,9 @@ nothing looks at more than a fixed number of turns, content parts or characters.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from policies.workloads import CODE, TOOL_USE
 
@@ -16,13 +17,13 @@ _LAST_TURNS = 8  # searched for the latest exchange
 _PARTS = 8  # read of one turn's content, half from each end
 _ROLE = 16  # characters; more than any role has
 
+_USUAL_ROLES = ("user", "assistant", "system")
 _SYSTEM_ROLES = ("system", "developer")
 _RESULT_ROLES = ("tool", "function")
 _RESULT_TYPES = ("tool_result", "function_call_output", "custom_tool_call_output")
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(msgspec.Struct, frozen=True, gc=False):
     """Excerpts of a request's texts."""
 
     latest: str = ""  # the latest user turn, or a completion's prompt
@@ -33,14 +34,13 @@ class Prompt:
 
 def read_prompt(request: Mapping[str, Any]) -> Prompt:
     turns = request.get("messages") or request.get("input")
-    system = _text(request.get("system") or request.get("instructions"))
+    system = _text(given) if (given := request.get("system") or request.get("instructions")) else ""
     workload = TOOL_USE if _offers_tools(request) else None
     if not isinstance(turns, list):
         if workload is None and _text(request.get("suffix")):
             workload = CODE  # filling in the middle is what editors ask for
         return Prompt(_text(turns or request.get("prompt")), "", system, workload)
-    if not system:
-        system = _system_prompt(turns[:_FIRST_TURNS])
+    system = system or _system_prompt(turns[:_FIRST_TURNS])
     recent = [turn for turn in turns[-_LAST_TURNS:] if isinstance(turn, dict)]
     if recent and _is_tool_result(recent[-1]):
         workload = TOOL_USE
@@ -80,7 +80,7 @@ def _system_prompt(turns: list[Any]) -> str:
         for turn in turns
         if isinstance(turn, dict) and _role(turn) in _SYSTEM_ROLES
     ]
-    return excerpt("\n".join(texts))
+    return excerpt("\n".join(texts)) if texts else ""
 
 
 def _latest_exchange(turns: list[dict[str, Any]]) -> tuple[str, str]:
@@ -98,6 +98,8 @@ def _latest_exchange(turns: list[dict[str, Any]]) -> tuple[str, str]:
 
 def _role(turn: dict[str, Any]) -> str:
     role = turn.get("role")
+    if role in _USUAL_ROLES:
+        return str(role)
     return role[:_ROLE].strip().lower() if isinstance(role, str) else ""
 
 

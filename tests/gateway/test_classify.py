@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from gateway.classifiers import DATA, load_classifier, load_tokenizer
+from gateway.classifier_training.vocabulary import load_tokenizer
+from gateway.classifiers import DATA, load_classifier
 from gateway.commands.classify import classify
 from gateway.commands.train_classifier import train_classifier
 from gateway.errors import UsageError
@@ -61,7 +62,7 @@ def test_the_bundled_model_holds_on_examples_that_it_never_saw(capsys):
     trained_on = {json.dumps(row.request) for row in training_rows()}
     assert not trained_on & {json.dumps(r.request) for r in read_rows(EXAMPLES / "check.jsonl")}
     classify(EXAMPLES / "check.jsonl", report=True)
-    assert float(capsys.readouterr().out.splitlines()[-1].split()[1]) > 0.85
+    assert float(capsys.readouterr().out.splitlines()[-1].split()[1]) > 0.9
     assert sum(file.stat().st_size for file in DATA.iterdir()) < 10e6
 
 
@@ -88,6 +89,8 @@ def test_training_names_an_unlabelled_line(tmp_path):
     [
         ({"format": 99}, "has format 99"),
         ({"bias": np.zeros(3)}, "shape"),
+        ({"alphabet": np.zeros(3)}, "alphabet"),
+        ({"words": np.array([0, 2, 1])}, "not in order"),
         ({"bias": np.full(8, np.nan)}, "finite"),
         ({"bias": np.array([print], object)}, "not a model"),
     ],

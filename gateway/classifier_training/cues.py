@@ -1,10 +1,8 @@
 """Model-written lists of telling words.
 
 The model learns one weight for a whole list, so a word counts though no training row has it.
-The ASCII words are sought in the text. In training, all of them also mark the tokens that lie
-near them in the embedding, which carries a list into other languages.
-
-A change here changes what saved weights mean: raise `model.FORMAT` with it.
+Each also marks the words that lie near it in the embedding, which carries a list into other
+languages.
 """
 
 # Names that are rare outside programming.
