@@ -20,6 +20,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from gateway.acceptor import BACKLOG, Acceptor
 from gateway.app import App
 from gateway.config import Config
 from gateway.config.schema import ServerConfig
@@ -31,7 +32,6 @@ from gateway.tasks import background
 
 log = logging.getLogger("draftgate")
 
-_BACKLOG = 8192
 _KEEP_ALIVE = 75  # seconds; longer than the 60 after which common load balancers give up
 
 
@@ -46,7 +46,6 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE,
             timeout_graceful_shutdown=math.ceil(gateway.config.server.drain_timeout),
         )
@@ -67,33 +66,20 @@ class HttpServer(uvicorn.Server):
             log.info("draining %d requests; signal again to end them", len(self.server_state.tasks))
         self.should_exit = True
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        protocol = partial(HttpToolsProtocol, self.config, self.server_state, {})
+        self._acceptors = [Acceptor(listener, protocol) for listener in sockets or []]
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if not self._hurried:
-            await self._take_in_waiting(sockets or [])
+        for acceptor in self._acceptors:
+            await acceptor.close(take_waiting=not self._hurried)
+        # Read the requests that have been sent already, which uvicorn would reset unread.
+        for _ in range(0 if self._hurried else 3):  # turns of the loop; one reads 1,024 sockets
+            await asyncio.sleep(0.005)
         await super().shutdown(sockets)
         if self.server_state.tasks:  # cancelled, and now sending their errors
             await asyncio.wait(self.server_state.tasks, timeout=1)
-
-    async def _take_in_waiting(self, listeners: list[socket.socket]) -> None:
-        """Read the requests that have been sent already, which uvicorn would reset unread."""
-        waiting = [each for listener in listeners for each in _accept_all(listener)]
-        for server in self.servers:
-            server.close()
-        loop, state = asyncio.get_running_loop(), self.server_state
-        protocol = partial(HttpToolsProtocol, self.config, state, {})
-        adoptions = [loop.connect_accepted_socket(protocol, each) for each in waiting]
-        await asyncio.gather(*adoptions, return_exceptions=True)
-        for _ in range(3):  # turns of the loop; one reads up to 1,024 sockets
-            await asyncio.sleep(0.005)
-
-
-def _accept_all(listener: socket.socket) -> Iterator[socket.socket]:
-    listener.setblocking(False)
-    for _ in range(_BACKLOG):
-        try:
-            yield listener.accept()[0]
-        except OSError:
-            return
 
 
 def listen(server: ServerConfig) -> socket.socket:
@@ -110,9 +96,7 @@ def bind(host: str, port: int, shared: bool) -> socket.socket:
     """Linux spreads connections evenly over sockets that share a port, but not over one socket."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, reuse_port=shared
-        )
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=shared)
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
         raise UsageError(
