@@ -29,6 +29,8 @@ _TOOL_STYLES = (
     "## {name}\nDescription: {description}\nRequired parameters: {arguments}",
     "// {description}\ntype {name} = (_: {{ {arguments} }}) => any;",
 )
+# Ways in which worksheets and applications number a request, which do not make it mathematics.
+_NUMBERINGS = ("{}. {}", "{}) {}", "({}) {}", "[{}] {}", "#{} {}", "Q{}: {}")
 
 
 def training_rows() -> list[Row]:
@@ -41,6 +43,7 @@ def training_rows() -> list[Row]:
         *composer.system_prompts(),
         *composer.agents(),
         *composer.technologies(),
+        *composer.numberings(),
     ]
 
 
@@ -108,6 +111,12 @@ class _Composer:
             lang, template = self._random.choice(self._all("technology_questions"))
             question = template.format(technology=technology, task=self._pick("tasks", "en"))
             yield _row("technologies", CODE, lang, [question])
+
+    def numberings(self) -> Iterator[Row]:
+        for row in self._random.sample(self._questions, 600):
+            number = self._random.randrange(10 ** self._random.randint(1, 5))
+            text = self._random.choice(_NUMBERINGS).format(number, _text(row))
+            yield _row("numberings", row.workload, row.lang, [text], copies=row.copies)
 
     def _exchange(self, workload: str, lang: str | None) -> list[str]:
         reply = self._pick({MATH: "math_replies", CODE: "source", CHAT: "prose"}[workload], lang)
