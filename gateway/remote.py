@@ -14,6 +14,7 @@ from engines.text import printable
 from gateway.access import is_loopback
 from gateway.config.engines import engine_url
 from gateway.errors import UsageError
+from gateway.files import read_bounded
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 KEY_VARIABLE = "DRAFTGATE_ADMIN_KEY"
@@ -107,12 +108,6 @@ def _admin_key(file: Path | None) -> str:
 
 
 def _read_key(file: Path) -> str:
-    try:
-        with file.open("rb") as source:
-            data = source.read(_MAX_KEY_FILE + 1)
-    except OSError as error:
-        raise UsageError(f"can't read the admin key from {file}: {error.strerror}") from None
-    if len(data) > _MAX_KEY_FILE:
-        raise UsageError(f"{file} is over {_MAX_KEY_FILE >> 10} KiB, too long for an admin key")
+    data = read_bounded(file, _MAX_KEY_FILE)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell saves
     return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")

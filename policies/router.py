@@ -181,13 +181,8 @@ class Router:
         placement = self._placements.get(request_id)
         return reports.explain(placement) if placement else None
 
-    def recent(self, limit: int) -> list[dict[str, Any]]:
-        """Explanations of the latest requests, newest first."""
-        latest = islice(reversed(self._placements.values()), max(limit, 0))
-        return [reports.explain(placement) for placement in latest]
-
-    def timed(self, limit: int) -> list[tuple[float, dict[str, Any]]]:
-        """`recent`, with the time of each request, by which several routers' lists merge."""
+    def recent(self, limit: int) -> list[tuple[float, dict[str, Any]]]:
+        """The latest requests, newest first: each one's time, to merge lists by, and account."""
         latest = islice(reversed(self._placements.values()), max(limit, 0))
         return [(placement.started, reports.explain(placement)) for placement in latest]
 

@@ -12,6 +12,7 @@ import yaml
 
 from gateway.config.fields import Mistake
 from gateway.errors import UsageError
+from gateway.files import read_bounded
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases are expanded
@@ -123,13 +124,7 @@ class Document:
 
 
 def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"{path}: can't be read: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise UsageError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    raw = read_bounded(path, MAX_BYTES)
     try:
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:

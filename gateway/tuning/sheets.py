@@ -10,6 +10,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from gateway.errors import UsageError
+from gateway.files import read_bounded
 from policies.workloads import canonical_name
 
 MAX_BYTES = 16 << 20
@@ -64,13 +65,7 @@ def read_sheet(path: Path, required: Collection[str]) -> list[Row]:
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    data = read_bounded(path, MAX_BYTES)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{path} is a workbook; save it as CSV")
     return data.decode(json.detect_encoding(data), errors="replace").replace("\x1a", "")

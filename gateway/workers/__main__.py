@@ -100,7 +100,7 @@ class Follower:
 
     async def _answer(self, topic: str, details: Any) -> Any:
         if topic == "recent":
-            return self._gateway.router.timed(details)
+            return self._gateway.router.recent(details)
         if topic == "explain":
             return self._gateway.router.explain(details)
         self._report()

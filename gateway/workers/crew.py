@@ -157,7 +157,7 @@ class Crew:
 
     async def recent(self, limit: int) -> list[dict[str, Any]]:
         """As `Router.recent`. The processes of one machine share their monotonic clock."""
-        timed = self._gateway.router.timed(limit)
+        timed = self._gateway.router.recent(limit)
         for answer in await self._ask("recent", limit):
             timed += answer
         timed.sort(key=lambda entry: entry[0], reverse=True)

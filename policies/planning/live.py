@@ -97,7 +97,8 @@ def _findings(
 ) -> list[str]:
     situation, usage = plan.situation, plan.situation.usage
     mix = ", ".join(f"{stream.share:.0%} {name}" for name, stream in usage.streams.items())
-    found = [f"This is for about {usage.load:.0f} requests at a time: {mix}."]
+    load = f"about {usage.load:.0f} requests" if usage.load >= 1.5 else "one request"
+    found = [f"This is for {load} at a time: {mix}."]
     measured = {seen.setting for seen in situation.evidence}
     for setting in dict.fromkeys(pool) if len(set(pool)) <= 4 else ():
         if setting.speculates:

@@ -157,7 +157,7 @@ def test_a_recent_request_is_explained_and_old_ones_are_dropped():
     bench.send(EXPLAINED + 1, replace(CODE, traits=Traits.COPIES | Traits.HOT, max_tokens=50))
     latest = bench.router.explain(str(EXPLAINED))
     assert bench.router.explain("0") is None
-    assert bench.router.recent(3)[0] == latest
+    assert bench.router.recent(3)[0][1] == latest
     assert (latest["traits"], latest["expected_output_tokens"]) == (["copies", "hot"], 50)
     assert (latest["engine"], latest["reason"]) == ("b", "lowest cost")
     assert [cost["engine"] for cost in latest["costs"]] == ["b", "a"]
@@ -171,7 +171,7 @@ def test_only_the_throughput_objective_charges_for_delaying_others(objective, ch
     bench = Bench(LONG, objective=objective)
     bench.send(5)
     bench.route(), bench.route()
-    assert (bench.router.recent(1)[0]["costs"][0]["delay"] > 0) == charged
+    assert (bench.router.recent(1)[0][1]["costs"][0]["delay"] > 0) == charged
 
 
 def turn(*hashes):

@@ -101,13 +101,13 @@ def test_a_full_engine_is_recognised_and_its_queue_is_priced(limit):
     options = {"users": 110, "assumptions": replace(DEFAULT, **limit)}
     adaptive, run = speed("adaptive", MIXED, **options)
     assert adaptive > speed("least_load", MIXED, **options)[0]
-    assert any(cost["queue"] for one in run.router.recent(200) for cost in one["costs"])
+    assert any(cost["queue"] for _, one in run.router.recent(200) for cost in one["costs"])
 
 
 def test_a_shortlist_routes_64_engines_nearly_as_well_as_pricing_them_all():
     adaptive, run = speed("adaptive", MIXED * 16, users=256)
     assert adaptive > 0.96 * speed("ideal", MIXED * 16, users=256)[0]
-    assert max(len(one["costs"]) for one in run.router.recent(200)) <= 9
+    assert max(len(one["costs"]) for _, one in run.router.recent(200)) <= 9
 
 
 def test_the_copies_trait_sends_edits_and_only_edits_to_ngram():
@@ -115,7 +115,7 @@ def test_the_copies_trait_sends_edits_and_only_edits_to_ngram():
     traffic = Traffic([Prompt(label, label, 200) for label in labels])
     pool = [Setting("ngram", 8), Setting("eagle3", 3)]
     _, run = speed("adaptive", pool, users=16, traffic=traffic)
-    code = [one for one in run.router.recent(500) if one["workload"] == CODE]
+    code = [one for _, one in run.router.recent(500) if one["workload"] == CODE]
     on_ngram = [one["traits"] == ["copies"] for one in code if one["engine"] == "engine-0"]
     assert len(on_ngram) > 0.4 * len(code)
     assert sum(on_ngram) > 0.95 * len(on_ngram)

@@ -115,7 +115,7 @@ async def test_the_admin_key_comes_from_a_variable_or_a_file(engine, serve, tmp_
     monkeypatch.setenv(KEY_VARIABLE, "wrong")
     with pytest.raises(UsageError, match="refused this admin key"):
         await ask(gateway.url)
-    with pytest.raises(UsageError, match="can't read the admin key"):
+    with pytest.raises(UsageError, match="key: can't be read"):
         await ask(gateway.url, file)
     for encoding in ("ascii", "utf-8-sig", "utf-16"):
         file.write_text("right\r\n", encoding)
