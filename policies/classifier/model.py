@@ -23,7 +23,7 @@ FORMAT = 2  # of saved weights
 COPIES, NON_ENGLISH, FOLLOW_UP, DESCRIBES_TOOLS = range(len(WORKLOADS), len(WORKLOADS) + 4)
 COLUMNS = DESCRIBES_TOOLS + 1
 
-# Spelled bytes that are read of each text. Reading 1,000 was no more accurate.
+# Spelled bytes that are read of each text. Reading 1,000 of the latest was no more accurate.
 LATEST_BYTES = 600
 EARLIER_BYTES = 300
 SYSTEM_BYTES = 600
