@@ -11,6 +11,7 @@ import resource
 import shlex
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -32,6 +33,9 @@ from gateway.tasks import background
 
 log = logging.getLogger("draftgate")
 
+# Seconds that a thread may keep the interpreter. The event loop gives it up many times for each
+# request, and would wait Python's 5 ms each time while a scrape or a plan is being worked out.
+_SWITCH_INTERVAL = 0.0002
 _KEEP_ALIVE = 75  # seconds; longer than the 60 after which common load balancers give up
 
 
@@ -67,6 +71,7 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        sys.setswitchinterval(_SWITCH_INTERVAL)
         await super().startup([])
         protocol = partial(HttpToolsProtocol, self.config, self.server_state, {})
         self._acceptors = [Acceptor(listener, protocol) for listener in sockets or []]

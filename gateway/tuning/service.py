@@ -1,6 +1,6 @@
 """`gateway.tuner`: watches the pools, keeps advice fresh, and in `auto` mode runs trials.
 
-Plans are made in a thread, from copies, so that they never hold up a request.
+Plans are made in a thread, from copies, so that requests go on meanwhile.
 """
 
 import asyncio
