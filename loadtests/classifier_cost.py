@@ -6,9 +6,9 @@ python -m loadtests.classifier_cost [PROMPTS.jsonl...]
 import argparse
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from statistics import quantiles
+from statistics import median, quantiles
 from typing import Any
 
 import psutil
@@ -20,18 +20,31 @@ from loadtests.classifier_examples import EXAMPLES
 from policies.classifier import MAX_WORKLOADS, WorkloadRule
 
 Request = dict[str, Any]
+Case = tuple[Callable[[Request], object], Sequence[Request]]
 
-_REQUESTS = 500
+_REQUESTS = 500  # more than the system prompts that the model remembers
+_ROUNDS = 15
+_YARDSTICK = "yardstick: SentencePiece on 800 characters"
 
 
-def measure(name: str, work: Callable[[Request], object], requests: Sequence[Request]) -> None:
-    micros = []
+def _micros(work: Callable[[Request], object], requests: Sequence[Request]) -> Iterator[float]:
     for request in requests:
         start = time.thread_time_ns()
         work(request)
-        micros.append((time.thread_time_ns() - start) / 1000)
-    centiles = quantiles(micros, n=100)
-    print(f"| {name} | {centiles[49]:.0f} | {centiles[98]:.0f} |")
+        yield (time.thread_time_ns() - start) / 1000
+
+
+def report(cases: dict[str, Case]) -> None:
+    """The cases take turns, so that a change in the machine's speed touches them alike."""
+    times: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(_ROUNDS):
+        for name, case in cases.items():
+            times[name] += _micros(*case)
+    print("| request | median µs | p99 µs | median over the yardstick's |\n|---|--:|--:|--:|")
+    for name, micros in times.items():
+        middle, high = median(micros), quantiles(micros, n=100)[98]
+        ratio = middle / median(times[_YARDSTICK])
+        print(f"| {name} | {middle:,.0f} | {high:,.0f} | {ratio:.2f} |")
 
 
 def _chat(*turns: str, system: str = "") -> Request:
@@ -42,7 +55,7 @@ def _chat(*turns: str, system: str = "") -> Request:
     return {"messages": [{"role": "system", "content": system}] * bool(system) + messages}
 
 
-def _cases() -> dict[str, list[Request]]:
+def _requests() -> dict[str, list[Request]]:
     rows = list(read_rows(EXAMPLES / "train.jsonl"))
     draw = random.Random(0)
 
@@ -55,24 +68,29 @@ def _cases() -> dict[str, list[Request]]:
         "2 KB of English": [_chat(text) for text in english],
         "2,000 Chinese characters": [_chat(text) for text in texts("zh", 2000)],
         "2 KB and a repeated system prompt": [_chat(text, system=english[0]) for text in english],
-        "three turns and a new system prompt, 2 KB each": [
-            _chat(text, text, text, system=text[::-1]) for text in english
+        "2 KB and a new system prompt": [_chat(text, system=text[::-1]) for text in english],
+        "a follow-up to 2 KB turns, and a new system prompt": [
+            _chat(text, text, "are you sure?", system=text[::-1]) for text in english
         ],
         "one turn of 50 MB": [_chat(english[0] * 25_000)] * _REQUESTS,
         "100,001 turns": [_chat(*english * 200, "and then?")] * _REQUESTS,
     }
 
 
-def _measure_patterns() -> None:
+def _pattern_cases() -> dict[str, Case]:
     draw = random.Random(0)
     noise = ["".join(draw.choices("ab", k=2000)) for _ in range(100)]
     requests = [_chat(text, system=text[::-1]) for text in noise]
     plain = [WorkloadRule(f"w{n}", pattern=f"(?i)invoice #?{n}") for n in range(MAX_WORKLOADS)]
-    measure(f"{len(plain)} ordinary patterns", load_classifier(rules=plain).classify, requests)
     # No automaton of a reasonable size matches this, so RE2 takes its slowest path.
     hostile = [WorkloadRule("hostile", pattern="a[ab]{480}c")]
-    classify = load_classifier(rules=hostile).classify
-    measure("the largest pattern, on its worst text", classify, requests)
+    return {
+        f"{len(plain)} ordinary patterns": (load_classifier(rules=plain).classify, requests),
+        "the largest pattern, on its worst text": (
+            load_classifier(rules=hostile).classify,
+            requests[:10],
+        ),
+    }
 
 
 def main() -> None:
@@ -83,20 +101,15 @@ def main() -> None:
     classifier = load_classifier()
     print(f"memory: {(psutil.Process().memory_info().rss - before) / 1e6:.0f} MB")
     print(f"files: {sum(file.stat().st_size for file in DATA.iterdir()) / 1e6:.1f} MB\n")
-    print("| request | median µs | p99 µs |\n|---|---|---|")
-    if paths:
-        requests = [row.request for path in paths for row in read_rows(path)]
-        measure("the given prompts", classifier.classify, requests)
-    cases = _cases()
-    encode = load_tokenizer().encode
-    measure(
-        "yardstick: only tokenizing 800 characters",
+    requests, encode = _requests(), load_tokenizer().encode
+    if given := [row.request for path in paths for row in read_rows(path)]:
+        requests = {"the given prompts": given} | requests
+    cases: dict[str, Case] = {name: (classifier.classify, each) for name, each in requests.items()}
+    yardstick: Case = (
         lambda request: encode(request["messages"][0]["content"][:800]),
-        cases["2 KB of English"],
+        requests["2 KB of English"],
     )
-    for name, requests in cases.items():
-        measure(name, classifier.classify, requests)
-    _measure_patterns()
+    report({_YARDSTICK: yardstick} | cases | _pattern_cases())
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ _CLASS_OF = bytes(
 )
 _PAIR = np.dtype("<u2")  # two classes, read as one number
 PAIRS = 256 * (len(_CLASSES) + 1)  # the pairs' rows in a table come first, and then the words'
-_FIRST_WORD = np.int32(PAIRS)
+_ROW = np.dtype(np.int32)
+_FIRST_WORD = np.array(PAIRS, _ROW)  # NumPy would convert a scalar at each use
 
 
 def extract(
@@ -43,7 +44,7 @@ def extract(
     spelled = _ends(spell(_ends(text, size, " "), lexicon.alphabet), size, b" ")
     spelled = b"\0\0\n%b\n" % spelled  # so there is always a row 0, to compare the next with
     pairs = np.ndarray(len(spelled) - 1, _PAIR, spelled.translate(_CLASS_OF), 0, (1,))
-    rows = np.concatenate((pairs, lexicon.find(spelled) + _FIRST_WORD))
+    rows = np.concatenate((pairs.astype(_ROW), lexicon.find(spelled) + _FIRST_WORD))
     rows.sort()
     rows = rows[1:][rows[1:] != rows[:-1]]
     # Each view has unit length, so that long texts don't shout.
