@@ -3,18 +3,16 @@
 import argparse
 import contextlib
 import random
-import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import median
 
 import uvloop
 
-from engines.process import free_port, local_url
 from gateway.server import lift_open_file_limit
 from loadtests.overhead import measures
 from loadtests.overhead.measures import Measure
-from loadtests.overhead.paced import MODEL
+from loadtests.overhead.paced import MODEL, paced_engines
 from loadtests.peers import PEERS, Proxy, proxy
 
 ENGINES, MANY_ENGINES = 4, 64
@@ -99,18 +97,6 @@ def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
-@contextlib.contextmanager
-def _paced_engine() -> Iterator[list[str]]:
-    ports = {free_port() for _ in range(2 * MANY_ENGINES)}  # a port can be handed out twice
-    argv = [sys.executable, "-m", "loadtests.overhead.paced", *map(str, ports)]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
-        try:
-            assert process.stdout is not None and process.stdout.readline()
-            yield [local_url(port) for port in ports]
-        finally:
-            process.kill()
-
-
 async def main() -> None:
     parts = ["peers", "engines", "streams", "bodies"]
     parser = argparse.ArgumentParser(prog="python -m loadtests.overhead", description=__doc__)
@@ -119,7 +105,7 @@ async def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     lift_open_file_limit()
-    with _paced_engine() as engines:
+    with paced_engines(MANY_ENGINES) as engines:
         benchmark = Benchmark(engines, options.rounds)
         if "peers" in options.only:
             await benchmark.against_peers(options.peers)

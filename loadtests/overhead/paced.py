@@ -5,17 +5,23 @@ number of events in its stream, and its `seed` the milliseconds between two.
 """
 
 import asyncio
+import contextlib
 import re
+import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
 import httptools
 import uvloop
 
+from engines.process import free_port, local_url
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CAPTURES = Path(__file__).parents[2] / "tests/captures"
+_ROOT = Path(__file__).parents[2]
+_CAPTURES = _ROOT / "tests/captures"
 _LIFETIME = 3600  # seconds
 _SLOTS = 10  # streams are spread over this many moments of each interval, as over engines
 
@@ -97,6 +103,21 @@ class Paced(asyncio.Protocol):
             asyncio.get_running_loop().call_later(
                 delay, self._pace, left - 1, interval, ending, due
             )
+
+
+@contextlib.contextmanager
+def paced_engines(count: int) -> Iterator[list[str]]:
+    """Runs one process that listens at so many URLs."""
+    ports: set[int] = set()
+    while len(ports) < count:  # a port can be handed out twice
+        ports.add(free_port())
+    argv = [sys.executable, "-m", "loadtests.overhead.paced", *map(str, ports)]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, cwd=_ROOT) as process:
+        try:
+            assert process.stdout is not None and process.stdout.readline()
+            yield [local_url(port) for port in ports]
+        finally:
+            process.kill()
 
 
 async def _serve(ports: list[int]) -> None:
