@@ -80,13 +80,17 @@ def key_of(spelled: bytes) -> int:
 
 def _ranges(words: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[np.int32]]:
     """The keys at which the longest matching word changes, and that word before and after each."""
-    unused = [np.uint64(256**count - 1) for count in range(WORD_BYTES)]  # a shorter word's bytes
-    lasts = words | np.select([words & mask == 0 for mask in unused[::-1]], unused[::-1])
-    bounds = np.sort(np.concatenate([words, lasts + np.uint64(1)]))
+    masks = [np.uint64(256**count - 1) for count in reversed(range(WORD_BYTES))]
+    unused = np.select([words & mask == 0 for mask in masks], masks)  # each word's zero bytes
+    bounds = np.sort(np.concatenate([words, (words | unused) + np.uint64(1)]))
     bounds = bounds[1:][bounds[1:] != bounds[:-1]]
+    firsts, lasts = (bounds.searchsorted(keys, "right") for keys in (words, words | unused))
     owners = np.zeros(len(bounds) + 1, np.int32)
-    for mask in reversed(unused):  # longer words overwrite shorter ones
-        starts = bounds & ~mask
-        found = words.searchsorted(starts, "right") - 1
-        np.copyto(owners[1:], found, where=words[found] == starts)
+    for mask in masks:  # the ranges of words of one length never overlap
+        alike = (unused == mask).nonzero()[0]
+        steps = np.zeros(len(owners) + 1, np.int32)
+        steps[firsts[alike]] += alike
+        steps[lasts[alike] + 1] -= alike
+        # A word comes after all that it begins with, so the greater index is the longer word.
+        np.maximum(owners, steps[:-1].cumsum(dtype=np.int32), out=owners)
     return bounds, owners
