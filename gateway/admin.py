@@ -66,7 +66,7 @@ def describe(gateway: Gateway) -> dict[str, Any]:
         "warnings": gateway.crew.warnings,
         "sharing": gateway.sharing.describe(),
         "workers": [os.getpid(), *gateway.crew.pids],
-        "capture": gateway.recorder.describe(),
+        "capture": gateway.recorder.describe(gateway.crew.captures),
         "engines": [_describe_engine(gateway, each) for each in gateway.fleet.links.values()],
     }
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from random import random
@@ -52,6 +52,7 @@ class _Finished:
 class Recorder:
     def __init__(self, fleet: Fleet, warn: Callable[[str, str | None], None]) -> None:
         self.sample = 0.0  # the share of calls to consider; 0 while capture is off or stopped
+        self.counts: Counter[str] = Counter()  # of calls: captured, or skipped for each reason
         self._fleet = fleet
         self._warn = warn
         self._files: Files | None = None
@@ -60,8 +61,6 @@ class Recorder:
         self._backlog_size = 0
         self._problem: str | None = None
         self._next_look = 0.0
-        self._captured = 0
-        self._skipped: Counter[str] = Counter()
 
     def configure(self, config: Config) -> None:
         self._private_keys = {key.name for key in config.auth.api_keys if not key.capture}
@@ -80,7 +79,7 @@ class Recorder:
         if not call.dialect.generates or (workloads and call.request.workload not in workloads):
             return
         if reason := self._attach(call):
-            self._skipped[reason] += 1
+            self.counts[reason] += 1
 
     def finish(self, call: Call) -> None:
         """Take a tapped call that has ended."""
@@ -88,13 +87,13 @@ class Recorder:
         if not tap or not request or not self._files:
             return
         if request.key in self._private_keys:  # since a reload
-            self._skipped["opted_out"] += 1
+            self.counts["opted_out"] += 1
         elif call.result is not Result.OK or tap.aborted:
-            self._skipped["unfinished"] += 1
+            self.counts["unfinished"] += 1
         elif not outcome:
-            self._skipped["incomplete_ids"] += 1
+            self.counts["incomplete_ids"] += 1
         elif not self.sample or self._backlog_size + tap.size > MAX_BACKLOG:
-            self._skipped["not_written"] += 1
+            self.counts["not_written"] += 1
         else:
             link = self._fleet.links.get(call.engine or "")
             setting = link.seat.setting if link else None
@@ -115,7 +114,8 @@ class Recorder:
                 await asyncio.wait_for(self._flush(thread), _LAST_WRITE)
             thread.shutdown(wait=False)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, counts: Mapping[str, int]) -> dict[str, Any]:
+        """`counts` are those of all the workers."""
         files = self._files
         return {
             "status": "off" if not files else "stopped" if self._problem else "on",
@@ -123,8 +123,8 @@ class Recorder:
             "directory": str(files.directory) if files else None,
             "sample": files.config.sample if files else 0,
             "size": files.size if files else 0,
-            "captured": self._captured,
-            "skipped": dict(self._skipped),
+            "captured": counts.get("captured", 0),
+            "skipped": {reason: count for reason, count in counts.items() if reason != "captured"},
         }
 
     def _attach(self, call: Call) -> str | None:
@@ -158,14 +158,13 @@ class Recorder:
         try:
             counts = await loop.run_in_executor(thread, _write, files, batch)
         except OSError as error:
-            self._skipped += Counter(not_written=len(batch))
+            self.counts += Counter(not_written=len(batch))
             if files is self._files:
                 self.sample, self._next_look = 0.0, time.monotonic() + PAUSE
                 self._report(f"cannot write to {files.directory}: {error.strerror}")
             return
-        written = counts.pop("written", 0)
-        self._captured += written
-        self._skipped += counts
+        written = counts["captured"]
+        self.counts += counts
         if files is self._files and (written or not batch):
             self.sample = files.config.sample
             if written:  # some failures, such as a quota's, show only in a write
@@ -183,7 +182,7 @@ def _write(files: Files, batch: list[_Finished]) -> Counter[str]:
     fitting = [line for line in lines if len(line) <= files.config.max_size]
     files.write(fitting, time.time())
     return Counter(
-        written=len(fitting),
+        captured=len(fitting),
         not_written=len(lines) - len(fitting),
         incomplete_ids=len(batch) - len(lines),
     )

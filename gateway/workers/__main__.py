@@ -94,6 +94,7 @@ class Follower:
             self._server.started,
             gateway.dispatcher.queued,
             list(gateway.warnings.values()),
+            dict(gateway.recorder.counts),
         )
         self._mail.clear()
         self._channel.send(report)

@@ -40,6 +40,7 @@ class Report(msgspec.Struct, tag=True):
     serving: bool
     queued: int
     warnings: list[str]
+    captures: dict[str, int]  # its recorder's counts
 
 
 class _Question(msgspec.Struct, tag=True):

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -94,6 +95,7 @@ class Crew:
     def __init__(self, gateway: "Gateway") -> None:
         self._gateway = gateway
         self._workers: dict[int, Worker] = {}  # by number; the lead is 1
+        self._past_captures: Counter[str] = Counter()  # of workers that have ended
         self._stops = 0
         self._stopping = asyncio.Event()
 
@@ -151,6 +153,11 @@ class Crew:
         others = [warning for report in self._reports() for warning in report.warnings]
         return list(dict.fromkeys([*self._gateway.warnings.values(), *others]))
 
+    @property
+    def captures(self) -> Counter[str]:
+        counts = self._gateway.recorder.counts + self._past_captures
+        return sum((Counter(report.captures) for report in self._reports()), counts)
+
     async def catch_up(self) -> None:
         """Have the others report now."""
         await self._ask("report", None)
@@ -201,6 +208,7 @@ class Crew:
                 status = await worker.follow(answering)
             finally:
                 del self._workers[number]
+                self._past_captures.update(worker.report.captures if worker.report else {})
             if not self._stops:
                 backoff = 0.1 if worker.report else min(2 * backoff + 1, _LONGEST_BACKOFF)
                 log.error("worker %d %s, and starts again", number, exit_reason(status))

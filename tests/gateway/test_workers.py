@@ -58,6 +58,7 @@ def crew(tmp_path_factory):
         launch={"command": fake_vllm.COMMAND, "log_directory": "logs"},
         auth={"api_keys": keys, "admin_key": "admin"},
         limits={"probe_interval": 0.2},
+        capture={"directory": "traffic", "sample": 1, "workloads": ["code"]},
     )
     path = write_policy(folder, contents)
     with GatewayProcess(folder, "--config", path, "--workers", 3, admin_key="admin") as gateway:
@@ -89,6 +90,12 @@ def test_each_engine_is_launched_once_and_every_worker_uses_it(crew, clients):
     for name in "ab":
         (start,) = (crew.folder / f"logs/{name}.log").read_text().splitlines()
         assert "PROMETHEUS_MULTIPROC_DIR" not in json.loads(start)["env"]
+
+
+def test_the_capture_counts_cover_every_worker(crew, clients):
+    for client in clients:
+        ask(client, **{"x-draftgate-workload": "code", "x-draftgate-capture": "off"})
+    assert crew.state()["capture"]["skipped"] == {"opted_out": 3}
 
 
 def test_connections_are_spread_over_the_workers(crew):
