@@ -34,16 +34,19 @@ _UNMARKED = 0.1  # the weight of a row that doesn't say whether it copies; most 
 
 @dataclass(frozen=True, slots=True)
 class Freedom:
-    """How far each kind of weight may move: the standard deviation of its prior.
+    """How far each kind of weight may move: the standard deviation of its prior."""
 
-    Chosen on sources left out of training; looser priors learn the sources' habits instead.
-    """
+    embedding: float
+    nearness: float  # of a word to a list of cues
+    membership: float  # of such a list
+    word: float
+    pair: float
 
-    embedding: float = 0.7
-    nearness: float = 6.0  # of a word to a list of cues
-    membership: float = 10.0  # of such a list
-    word: float = 1.0
-    pair: float = 1.0
+
+# Chosen on sources left out of training; looser priors learn the sources' habits instead.
+_FROM_NOTHING = Freedom(embedding=0.7, nearness=6.0, membership=10.0, word=1.0, pair=1.0)
+# Trained weights rest on many rows. Left as free as at first, 200 more cost 0.01 of macro-F1.
+_FROM_A_MODEL = Freedom(embedding=0.2, nearness=1.8, membership=3.0, word=0.6, pair=0.3)
 
 
 def blank(lexicon: Lexicon) -> Weights:
@@ -52,19 +55,14 @@ def blank(lexicon: Lexicon) -> Weights:
     return Weights(lexicon, table, np.zeros(COLUMNS, np.float32))
 
 
-def train(
-    rows: Sequence[Row],
-    embeddings: Floats,
-    start: Weights,
-    freedom: Freedom = Freedom(),  # frozen
-) -> Weights:
+def train(rows: Sequence[Row], embeddings: Floats, start: Weights) -> Weights:
     """Fit weights to rows that each have a built-in workload."""
     lexicon = start.lexicon
     prompts = [read_prompt(row.request) for row in rows]
     latest = _matrix([p.latest or p.system for p in prompts], lexicon, model.LATEST_BYTES)
     earlier = _matrix([p.earlier for p in prompts], lexicon, model.EARLIER_BYTES)
     system = _matrix([p.system for p in prompts], lexicon, model.SYSTEM_BYTES)
-    tables = _Tables(embeddings, start, freedom)
+    tables = _Tables(embeddings, start, _FROM_A_MODEL if start.table.any() else _FROM_NOTHING)
     shares = _shares(rows)
     by_text = np.array([prompt.workload is None for prompt in prompts])
     follows = np.array([bool(prompt.earlier) for prompt in prompts])
