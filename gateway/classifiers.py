@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -21,15 +22,19 @@ def load_classifier(
     model: Path | None = None, rules: Sequence[WorkloadRule] = (), *, enabled: bool = True
 ) -> Classifier:
     """A classifier with the weights in the file `model`, or with the bundled ones."""
-    loaded = Model(load_weights(model)) if enabled else None
+    loaded = Model(load_weights(model) if model else bundled_weights()) if enabled else None
     try:
         return Classifier(loaded, rules)
     except ValueError as error:
         raise UsageError(str(error)) from None
 
 
-def load_weights(path: Path | None = None) -> Weights:
-    path = path or DATA / "weights.npz"
+@cache  # a reload of the policy file holds up the event loop while it reads a model
+def bundled_weights() -> Weights:
+    return load_weights(DATA / "weights.npz")
+
+
+def load_weights(path: Path) -> Weights:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             if (found := int(arrays["format"])) != FORMAT:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gateway.classifier_training.embeddings import load_embeddings
 from gateway.classifier_training.fitting import blank, train
-from gateway.classifiers import load_classifier, load_weights
+from gateway.classifiers import bundled_weights, load_classifier
 from gateway.confusion import Confusion
 from gateway.jsonl import Row, read_rows
 from loadtests.classifier_examples import EXAMPLES, training_rows
@@ -48,7 +48,7 @@ def folds(rows: Sequence[Row]) -> dict[str, int]:
 
 
 def cross_validate(rows: Sequence[Row], extra: Sequence[Row]) -> Iterator[Verdict]:
-    start = blank(load_weights().lexicon)
+    start = blank(bundled_weights().lexicon)
     embeddings = load_embeddings(start.lexicon)
     fold_of = folds(rows)
     for fold in range(_FOLDS):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.classifiers import load_weights, save_weights
+from gateway.classifiers import bundled_weights, save_weights
 from gateway.errors import UsageError
 from gateway.jsonl import Row, read_rows
 from policies.workloads import WORKLOADS
@@ -39,7 +39,7 @@ def train_classifier(
     rows = _labelled_rows(files)
     if from_scratch and (missing := set(WORKLOADS) - {row.workload for row in rows}):
         raise UsageError(f"--from-scratch needs rows of {', '.join(sorted(missing))} too")
-    start = blank(build_lexicon(load_tokenizer())) if from_scratch else load_weights()
+    start = blank(build_lexicon(load_tokenizer())) if from_scratch else bundled_weights()
     save_weights(train(rows, load_embeddings(start.lexicon, embeddings), start), out)
     print(f"Trained on {len(rows):,} rows. To use {out}, name it under `classifier: model:`.")
 

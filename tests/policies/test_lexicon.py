@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.classifiers import load_weights
+from gateway.classifiers import bundled_weights
 from policies.classifier.features import extract
 from policies.classifier.lexicon import Lexicon, key_of, spell
 
-BUNDLED = load_weights().lexicon
+BUNDLED = bundled_weights().lexicon
 
 
 def finder(*words):
