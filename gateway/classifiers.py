@@ -1,5 +1,6 @@
 """Reads and writes the classifier's files."""
 
+import io
 import zlib
 from collections.abc import Sequence
 from functools import cache
@@ -10,6 +11,7 @@ import numpy as np
 
 import policies.classifier
 from gateway.errors import UsageError
+from gateway.files import write_whole
 from policies.classifier import Classifier, WorkloadRule
 from policies.classifier.features import PAIRS
 from policies.classifier.lexicon import Lexicon
@@ -58,21 +60,16 @@ def load_weights(path: Path) -> Weights:
 
 
 def save_weights(weights: Weights, path: Path) -> None:
-    """Replace the file in one step, since a running gateway may be reading it."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            np.savez_compressed(
-                file,
-                format=FORMAT,
-                alphabet=weights.lexicon.alphabet,
-                words=weights.lexicon.words,
-                table=weights.table.astype(np.float16),
-                bias=weights.bias,
-            )
-        partial.replace(path)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    archive = io.BytesIO()
+    np.savez_compressed(
+        archive,
+        format=FORMAT,
+        alphabet=weights.lexicon.alphabet,
+        words=weights.lexicon.words,
+        table=weights.table.astype(np.float16),
+        bias=weights.bias,
+    )
+    write_whole(path, archive.getvalue())
 
 
 def _check(weights: Weights) -> None:

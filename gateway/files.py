@@ -1,4 +1,4 @@
-"""Reads the small files that users name."""
+"""Reads and writes the small files that users name."""
 
 from pathlib import Path
 
@@ -16,3 +16,13 @@ def read_bounded(path: Path, limit: int) -> bytes:
         size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
         raise UsageError(f"{path}: larger than the limit of {size}")
     return data
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace the file in one step, so that no reader finds a part of it."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -14,6 +14,7 @@ from engines.sweep.results import Result, summarize
 from engines.sweep.table import to_csv
 from engines.text import printable
 from gateway.errors import UsageError
+from gateway.files import write_whole
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,12 +61,7 @@ class Files:
 
 
 def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        partial.replace(path)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    write_whole(path, text.encode(errors="replace"))
 
 
 def say(text: str) -> None:
