@@ -17,7 +17,6 @@ _LAST_TURNS = 8  # searched for the latest exchange
 _PARTS = 8  # read of one turn's content, half from each end
 _ROLE = 16  # characters; more than any role has
 
-_USUAL_ROLES = ("user", "assistant", "system")
 _SYSTEM_ROLES = ("system", "developer")
 _RESULT_ROLES = ("tool", "function")
 _RESULT_TYPES = ("tool_result", "function_call_output", "custom_tool_call_output")
@@ -34,7 +33,7 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
 
 def read_prompt(request: Mapping[str, Any]) -> Prompt:
     turns = request.get("messages") or request.get("input")
-    system = _text(given) if (given := request.get("system") or request.get("instructions")) else ""
+    system = _text(request.get("system") or request.get("instructions"))
     workload = TOOL_USE if _offers_tools(request) else None
     if not isinstance(turns, list):
         if workload is None and _text(request.get("suffix")):
@@ -80,7 +79,7 @@ def _system_prompt(turns: list[Any]) -> str:
         for turn in turns
         if isinstance(turn, dict) and _role(turn) in _SYSTEM_ROLES
     ]
-    return excerpt("\n".join(texts)) if texts else ""
+    return excerpt("\n".join(texts))
 
 
 def _latest_exchange(turns: list[dict[str, Any]]) -> tuple[str, str]:
@@ -98,8 +97,6 @@ def _latest_exchange(turns: list[dict[str, Any]]) -> tuple[str, str]:
 
 def _role(turn: dict[str, Any]) -> str:
     role = turn.get("role")
-    if role in _USUAL_ROLES:
-        return str(role)
     return role[:_ROLE].strip().lower() if isinstance(role, str) else ""
 
 
