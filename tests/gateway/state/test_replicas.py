@@ -56,6 +56,13 @@ async def teach(replica, count=3):
         assert (await replica.chat(headers=MATH)).status_code == 200
 
 
+async def told_redis(replica):
+    """Wait for two exchanges to end, since the first may have begun already."""
+    keeper = replica.gateway.sharing._keeper
+    for _ in range(2):
+        await until(lambda last=keeper._heard_at: keeper._heard_at > last)
+
+
 def keyed(**limits):
     return {"api_keys": [{"name": "app", "key": "app", **limits}], "admin_key": "admin"}
 
@@ -136,6 +143,7 @@ async def test_replicas_agree_on_the_run_of_an_engine_without_metrics(engine, re
     await first.status_of("a", "down")
     await a.start()
     await first.status_of("a", "up")
+    await told_redis(first)
     (newcomer,) = await replicas(1, a)
     await teach(newcomer)
     await until(lambda: learned(first) == 3)
