@@ -1,4 +1,4 @@
-"""How all of draftgate reads users' text and writes files."""
+"""How all of draftgate reads and shows users' text, and writes files."""
 
 import contextlib
 import io
@@ -42,3 +42,8 @@ def end_torn_line(descriptor: int) -> None:
         with contextlib.suppress(OSError), Path(f"/dev/fd/{descriptor}").open("rb") as file:
             if os.pread(file.fileno(), 1, status.st_size - 1) not in (b"\n", b""):
                 os.write(descriptor, b"\n")
+
+
+def printable(text: str) -> str:
+    """With control codes and lone surrogates spelled out, for a terminal or a file."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -103,9 +103,7 @@ async def describe(gateway: Gateway) -> dict[str, Any]:
 def _describe_engine(gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
     endpoint, monitor = upstream.endpoint, upstream.monitor
     gauges = monitor.counters if monitor.scraped_at else None
-    learned = gateway.router.describe(
-        upstream.engine, gateway.classifier.workloads, time.monotonic()
-    )
+    learned = gateway.router.describe(upstream.engine, gateway.classifier.workloads)
     return {
         "name": upstream.name,
         "url": endpoint.url,

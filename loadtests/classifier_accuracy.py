@@ -17,7 +17,7 @@ from loadtests.classifier_examples import EXAMPLES, training_rows
 from policies.classifier import Classifier
 from policies.classifier.model import Model
 from policies.classifier.prompts import read_prompt
-from policies.workloads import WORKLOADS, Label, Traits
+from policies.requests import WORKLOADS, Label, Traits
 
 Verdict = tuple[Row, Label]
 

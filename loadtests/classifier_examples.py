@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gateway.cli.jsonl import Row, read_rows
-from policies.workloads import CHAT, CODE, MATH, TOOL_USE
+from policies.requests import CHAT, CODE, MATH, TOOL_USE
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "classifier"
 _WHOLE_WEIGHT = 4.0  # these rows are few, and the nearest to real traffic

@@ -30,8 +30,8 @@ from engines.simulator.traces import Trace
 from engines.simulator.traffic import Traffic
 from loadtests.tuning_runs import candidates, retune
 from policies.lengths.rule import draft_lengths
+from policies.requests import CHAT, MATH, WORKLOADS, Label
 from policies.settings import PLAIN, Setting
-from policies.workloads import CHAT, MATH, WORKLOADS, Label
 
 Mix = Mapping[str, float]
 Ratios = dict[str, float]

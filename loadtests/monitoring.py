@@ -20,8 +20,7 @@ from gateway.config.sections import LoggingConfig
 from gateway.monitoring.counts import Tally
 from gateway.monitoring.request_log import RequestLog, entry_of
 from gateway.relay.calls import Call, Result
-from policies.requests import Acceptance, Outcome, Request, Source
-from policies.workloads import WORKLOADS
+from policies.requests import WORKLOADS, Acceptance, Outcome, Request, Source
 
 ENGINES = [f"engine-{number}" for number in range(8)]
 CALLS, ROUNDS = 10_000, 7

@@ -33,7 +33,7 @@ from loadtests.replicas_rig import (
     simulated_engine,
     start_all,
 )
-from policies.workloads import WORKLOADS
+from policies.requests import WORKLOADS
 
 TARGET = 0.95  # of one replica's throughput
 _SETTINGS = pools.mixed(MODEL, 4)

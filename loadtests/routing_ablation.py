@@ -20,8 +20,8 @@ from loadtests.routing_cases import DENSE, EXPERTS, Case, measure, parse_options
 from policies.estimation import fitting
 from policies.estimation.acceptance import Mean, Means
 from policies.estimation.anomalies import CollapseWatch, Surprises
+from policies.estimation.engines import Engine
 from policies.estimation.load import Load
-from policies.estimation.members import Member
 from policies.estimation.step_times import Point, StepTimes
 from policies.routing import exploration, prices
 
@@ -87,8 +87,8 @@ REMOVALS = {
     "line": _set(fitting, StepTimes=Buckets),
     "shifts": _set(Surprises, shift=_returning(0.0)),
     "collapse": _set(CollapseWatch, judge=_returning(None)),
-    "nominal": _set(Member, is_nominal=property(lambda member: member.watch.collapsed)),
-    "twins": _set(Member, find_twin=_returning(None)),
+    "nominal": _set(Engine, is_nominal=property(lambda engine: engine.watch.collapsed)),
+    "twins": _set(Engine, find_twin=_returning(None)),
     "traits": _set(Means, **_blind(Means, "expect", "add")),
     "backlog": _set(
         Load, prefilling_until=property(_returning(0.0), _returning(None)), create=True

@@ -24,9 +24,8 @@ from gateway.cli.jsonl import read_rows
 from gateway.cli.simulate.prompts import classify_rows
 from gateway.cli.simulate.traces import read_trace
 from gateway.errors import UsageError
-from policies.requests import Source
+from policies.requests import CHAT, CODE, MATH, TOOL_USE, WORKLOADS, Label, Source, Traits
 from policies.settings import Setting
-from policies.workloads import CHAT, CODE, MATH, TOOL_USE, WORKLOADS, Label, Traits
 
 DENSE = ("Qwen/Qwen3-8B", "google/gemma-4-31B-it")
 EXPERTS = ("google/gemma-4-26B-A4B-it", "Qwen/Qwen3.5-122B-A10B")

@@ -27,7 +27,7 @@ from gateway.cli.demo.traffic import TrafficCounts, send_traffic
 from gateway.cli.demo.users import Habits
 from gateway.tasks import background
 from loadtests.peers import Proxy, proxy
-from policies.workloads import MATH
+from policies.requests import MATH
 
 _ENGINES = 4
 _SAMPLE_INTERVAL = 0.1  # seconds

@@ -27,7 +27,7 @@ from gateway.cli.demo.prompts import draw_prompt
 from gateway.cli.demo.traffic import TrafficCounts, exchange
 from gateway.cli.demo.users import Turn
 from loadtests.peers import Proxy, proxy
-from policies.workloads import CODE, WORKLOADS
+from policies.requests import CODE, WORKLOADS
 
 POLICIES = ("adaptive", "least_load")
 

@@ -7,13 +7,12 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from policies.pool import Engine
+from policies.estimation.engines import Engine
 from policies.prefixes import measure_prompt
-from policies.requests import Acceptance, Outcome, Request, Source
+from policies.requests import WORKLOADS, Acceptance, Outcome, Request, Source
 from policies.routing.placements import Placement
 from policies.routing.router import Router
 from policies.settings import Setting
-from policies.workloads import WORKLOADS
 
 REQUESTS = 100  # a round
 WARM_UP = 3000
@@ -35,6 +34,8 @@ def router_time(engine_count: int, policy: str) -> float:
     rng = Random(0)
     router = Router(rng, policy)
     engines = [Engine(f"e{i}", f"s{i % 4}", Setting("mtp", 3)) for i in range(engine_count)]
+    for engine in engines:
+        router.add(engine)
     counts = Acceptance(100, 300, 150, (80, 50, 20))
     outcomes = [
         Outcome(251, 1.1, Source.REPLY, 100, counts, 500, 0, 0.0, 0.1, rng.uniform(0.95, 1.05))

@@ -16,9 +16,8 @@ from engines.simulator.traces import Arrival, Trace
 from engines.simulator.traffic import Session, Traffic
 from gateway.cli.simulate.traces import read_trace
 from loadtests.tuning_runs import Pool
-from policies.requests import Request
+from policies.requests import WORKLOADS, Request
 from policies.settings import Setting
-from policies.workloads import WORKLOADS
 
 ENGINES = 4
 _SHORT, _LONG = 500, 2500  # requests

@@ -8,7 +8,7 @@ from engines import published
 from engines.simulator.profiles import vllm_method
 from engines.simulator.reports import RunStats
 from engines.simulator.simulation import Simulation
-from policies.planning.memory import Loads, Memory
+from policies.planning.evidence import Loads, Memory
 from policies.planning.meters import Meters
 from policies.planning.plans import PlannedEngine, Situation
 from policies.planning.tuner import Action, Decision, Limits, Tuner

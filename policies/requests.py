@@ -1,11 +1,37 @@
 """What the policies know about a request: before it is sent, and once it is answered."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntFlag, StrEnum
 
 import msgspec
 
-from policies.workloads import Traits
+MATH = "math"
+CODE = "code"
+CHAT = "chat"
+TOOL_USE = "tool_use"
+WORKLOADS = (MATH, CODE, CHAT, TOOL_USE)
+
+
+class Traits(IntFlag):
+    """What moves acceptance within a workload."""
+
+    NONE = 0
+    COPIES = 1  # the answer will repeat much of the prompt
+    NON_ENGLISH = 2
+    HOT = 4  # sampled at a high temperature
+
+
+class Label(msgspec.Struct, frozen=True, gc=False):
+    """The classifier's verdict on one request."""
+
+    workload: str
+    traits: Traits = Traits.NONE
+
+
+def canonical_name(text: str) -> str:
+    """Spell a name as draftgate does, so that `Tool-Use` and `tool use` are `tool_use`."""
+    return "_".join(text.lower().replace("-", " ").split())
+
 
 # Figures beyond these cannot be true. Each is well above the largest that vLLM is run with.
 MAX_DRAFT_LENGTH = 128

@@ -8,7 +8,7 @@ import msgspec
 
 from engines.emulator.options import Options
 from engines.simulator.cache import Prefixes
-from policies.workloads import CHAT, TOOL_USE, Label, Traits, canonical_name
+from policies.requests import CHAT, TOOL_USE, Label, Traits, canonical_name
 
 _BYTES_PER_TOKEN = 4
 _BLOCK = 512  # bytes between the points at which a cached prefix can end

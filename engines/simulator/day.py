@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from engines.simulator.reports import RunStats
 from engines.simulator.simulation import Simulation
-from policies.workloads import CHAT, CODE, MATH, TOOL_USE
+from policies.requests import CHAT, CODE, MATH, TOOL_USE
 
 HOUR = 30.0  # simulated seconds, by default: several answers long
 

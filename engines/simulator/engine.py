@@ -15,7 +15,7 @@ from engines.simulator.cache import PrefixCache
 from engines.simulator.profiles import Profile
 from engines.simulator.sequences import EngineStats, Hints, Job, Sequence, StepOutput
 from engines.simulator.tapes import STEPS, Tape, tape, to_acceptance
-from policies.workloads import Label
+from policies.requests import Label
 
 
 class SimulatedEngine:

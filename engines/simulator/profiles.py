@@ -13,8 +13,8 @@ from engines.simulator.assumptions import DEFAULT, Assumptions, CurveKind
 from engines.simulator.curves import NGRAM, Bent, Curve, Line
 from engines.simulator.curves import vllm_method as vllm_method
 from engines.simulator.shapes import BLOCK_METHODS
+from policies.requests import CHAT, CODE, MATH, TOOL_USE, Label, Traits
 from policies.settings import Setting
-from policies.workloads import CHAT, CODE, MATH, TOOL_USE, Label, Traits
 
 MAX_LENGTH = 32
 

@@ -9,8 +9,7 @@ from engines.simulator.cache import Prefixes
 from engines.simulator.profiles import Profile
 from engines.simulator.tapes import Tally, Tape, to_acceptance
 from policies.lengths.control import FIXED
-from policies.requests import Acceptance, Outcome, Scrape, Source
-from policies.workloads import Label
+from policies.requests import Acceptance, Label, Outcome, Scrape, Source
 
 Hints = tuple[float | None, int | None]  # for the plugin: the expected acceptance, and a cap
 

@@ -17,7 +17,7 @@ from engines.simulator.sequences import EngineStats, Job, Sequence, outcome_of
 from engines.simulator.traces import Arrival, Trace
 from engines.simulator.traffic import Session, Traffic
 from engines.simulator.yardsticks import YARDSTICKS
-from policies.pool import Engine
+from policies.estimation.engines import Engine
 from policies.requests import Request, Source
 from policies.routing.router import Router
 from policies.settings import Setting
@@ -189,7 +189,7 @@ class Simulation:
             engine = Engine(name, self.identity(setting), setting)
         else:
             engine = Engine(name, f"{name} {self.now}", None)
-        self.router.add(engine, self.now)
+        self.router.add(engine)
         return engine, model, model.counters()
 
     def _list_serving(self) -> None:

@@ -10,8 +10,7 @@ from random import Random
 from engines.simulator.cache import Prefixes
 from engines.simulator.sequences import Job
 from engines.simulator.traces import BLOCK, Arrival
-from policies.requests import Request
-from policies.workloads import CHAT, CODE, MATH, TOOL_USE, Label
+from policies.requests import CHAT, CODE, MATH, TOOL_USE, Label, Request
 
 MEDIAN_OUTPUT = 250  # tokens
 OUTPUT_SPREAD = 0.7  # the standard deviation of the logarithm

@@ -9,7 +9,7 @@ from typing import Any
 
 from engines.sweep.journal import Conditions
 from engines.wire.dialects import CHAT, COMPLETIONS, Dialect
-from policies.workloads import WORKLOADS
+from policies.requests import WORKLOADS
 
 # Fewer would leave most of a round to its ragged end, when the batch is no longer full.
 REQUESTS_PER_SLOT = 4

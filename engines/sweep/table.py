@@ -6,10 +6,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from engines.files import printable
 from engines.launch.catalog import published_method
 from engines.sweep.journal import FORMAT_VERSION
 from engines.sweep.results import SweepResult
-from engines.text import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

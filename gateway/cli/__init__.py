@@ -14,7 +14,7 @@ COMMANDS = {  # and the module of each, whose function of the same name runs it
     "serve": "serve",
     "check": "check",
     "init": "init",
-    "plugin": "plugin",
+    "plugin": "check",
     "sweep": "sweep.command",
     "advise": "advise.command",
     "status": "status",

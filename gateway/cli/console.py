@@ -10,7 +10,7 @@ from typing import Any
 import typer
 import uvloop
 
-from engines.text import printable
+from engines.files import printable
 from gateway.errors import UsageError
 
 INTERRUPTED = 130  # the exit status of a shell's Ctrl-C

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from engines.files import open_text
 from gateway.errors import UsageError
-from policies.workloads import canonical_name
+from policies.requests import canonical_name
 
 MAX_LINE = 64 * 2**20  # characters
 _MAX_WEIGHT = 1000

@@ -9,11 +9,10 @@ from urllib.parse import urlsplit
 import httpx
 import typer
 
-from engines.files import open_text
-from engines.text import printable
+from engines.files import open_text, printable
 from gateway.access import is_loopback
+from gateway.config.document import read_bounded
 from gateway.config.engines import engine_url
-from gateway.config.files import read_bounded
 from gateway.errors import UsageError
 
 DEFAULT_URL = "http://127.0.0.1:8000"

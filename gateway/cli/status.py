@@ -16,7 +16,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from engines.text import printable
+from engines.files import printable
 from gateway.cli.remote import DEFAULT_URL, AdminKeyFile, NoGateway, Remote
 
 _REQUESTS = 5

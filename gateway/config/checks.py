@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from engines.files import printable
 from engines.launch.flags import parse
 from engines.launch.preflight import ERROR, NOTE, WARNING, Finding, Level
 from engines.launch.preflight.outputs import PoolEntry
 from engines.launch.preflight.pool import check_pool, check_settings
 from engines.launch.process import LaunchError, require_command
-from engines.text import printable
 from gateway.config import Config
 from gateway.config.document import Document, shown
 from gateway.config.loading import Key, dotted

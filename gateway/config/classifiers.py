@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 import policies.classifier
-from gateway.config.files import write_whole
+from gateway.config.document import write_whole
 from gateway.errors import UsageError
 from policies.classifier import Classifier, WorkloadRule
 from policies.classifier.features import PAIRS

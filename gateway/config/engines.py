@@ -22,8 +22,8 @@ from engines.launch import flags
 from engines.launch.command import Launch
 from engines.wire.client import Tls
 from gateway.config.fields import Location, Mistake, Name, Port, Seconds, Secret, Section
+from policies.requests import canonical_name
 from policies.settings import PLAIN, Setting
-from policies.workloads import canonical_name
 
 MAX_LIVE_LENGTH = 32  # every length up to it gets graphs of its own
 

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from policies.workloads import canonical_name
+from policies.requests import canonical_name
 
 T = TypeVar("T")
 

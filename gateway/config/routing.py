@@ -9,8 +9,8 @@ from gateway.config.classifiers import load_classifier
 from gateway.config.fields import Location, Many, Mistake, Section, Spelled, Workload
 from policies.classifier import Classifier, WorkloadRule, workloads_of
 from policies.requests import MAX_DRAFT_LENGTH
+from policies.routing.balancing import Rule
 from policies.routing.router import DEFAULT_EXPLORATION
-from policies.routing.rules import Rule
 
 Policy = Annotated[Literal["adaptive", "least_load", "round_robin", "static"], Spelled]
 

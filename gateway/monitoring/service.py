@@ -130,10 +130,9 @@ class Monitoring:
         return levels
 
     def _weights(self) -> Weights:
-        now = time.monotonic()
         weights: dict[str, dict[str, float]] = {}
         for name, upstream in self._fleet.upstreams.items():
-            learned = self._router.describe(upstream.engine, self._workloads, now)["workloads"]
+            learned = self._router.describe(upstream.engine, self._workloads)["workloads"]
             for workload, figures in learned.items():
                 if figures["weight"]:
                     weights.setdefault(workload, {})[name] = round(figures["weight"], 4)

@@ -17,7 +17,7 @@ import numpy as np
 
 from engines import published
 from gateway.pool.upstreams import Upstream
-from policies.estimation.members import Member
+from policies.estimation.engines import Engine
 from policies.estimation.step_times import StepTimes
 from policies.routing.router import Router
 
@@ -47,17 +47,17 @@ class _Baseline:
 
 def compare_all(upstreams: Iterable[Upstream], router: Router) -> dict[str, Comparison]:
     known = [
-        (upstream, router.members[upstream.name])
+        (upstream, router.engines[upstream.name])
         for upstream in upstreams
-        if upstream.name in router.members
+        if upstream.name in router.engines
     ]
     plain = defaultdict(list)
-    for upstream, member in known:
+    for upstream, engine in known:
         if upstream.plain:
-            plain[_kind(upstream)].append((upstream, member))
+            plain[_kind(upstream)].append((upstream, engine))
     return {
-        upstream.name: _compare(upstream, member, plain[_kind(upstream)], router)
-        for upstream, member in known
+        upstream.name: _compare(upstream, engine, plain[_kind(upstream)], router)
+        for upstream, engine in known
     }
 
 
@@ -75,15 +75,15 @@ def combine(parts: Iterable[tuple[float, float | None, Basis]]) -> tuple[float |
 
 
 def _compare(
-    upstream: Upstream, member: Member, peers: list[tuple[Upstream, Member]], router: Router
+    upstream: Upstream, engine: Engine, peers: list[tuple[Upstream, Engine]], router: Router
 ) -> Comparison:
     if upstream.plain:
-        return Comparison("measured", "it is a plain engine", dict.fromkeys(member.requests, 1.0))
-    times = member.fitter.times
+        return Comparison("measured", "it is a plain engine", dict.fromkeys(engine.requests, 1.0))
+    times = engine.fitter.times
     if times is None or not _is_timed(times):
         return Comparison("unknown", "it has answered too few requests", {})
     # With timings alone, the time a token is known but not how it splits into steps.
-    real_step = member.real_steps and times.usual / member.real_steps
+    real_step = engine.real_steps and times.usual / engine.real_steps
     baseline = _from_peers(peers, times) or _from_memory(upstream, router, times)
     if baseline is None and real_step:
         baseline = _from_plugin(upstream, real_step) or _from_publication(upstream, real_step)
@@ -92,8 +92,8 @@ def _compare(
         return Comparison("unknown", f"no plain engine {why}", {})
     speedups = {
         workload: baseline.step / (times.usual * steps.value)
-        for workload, steps in member.estimates.steps_per_token.by_workload.items()
-        if member.estimates.workloads[workload].requests >= _COUNTED
+        for workload, steps in engine.estimates.steps_per_token.by_workload.items()
+        if engine.estimates.workloads[workload].requests >= _COUNTED
     }
     draft_cost = real_step / baseline.step - 1 if real_step else None
     return Comparison(baseline.basis, baseline.note, speedups, draft_cost)
@@ -107,12 +107,12 @@ def _is_timed(times: StepTimes) -> bool:
     return times.count >= _COUNTED and times.variance <= _MOST_ERROR**2
 
 
-def _from_peers(peers: list[tuple[Upstream, Member]], at: StepTimes) -> _Baseline | None:
+def _from_peers(peers: list[tuple[Upstream, Engine]], at: StepTimes) -> _Baseline | None:
     found = []
-    for upstream, member in peers:
-        times = member.fitter.times
+    for upstream, engine in peers:
+        times = engine.fitter.times
         # A plain engine that has slowed down would flatter the others.
-        if not times or not _is_timed(times) or not upstream.in_service or member.warnings:
+        if not times or not _is_timed(times) or not upstream.in_service or engine.warnings:
             continue
         if times.covers(at.batch):
             note = f"against {upstream.name}, at a batch of about {at.batch:.0f}"

@@ -12,8 +12,8 @@ from gateway.errors import Warn
 from gateway.pool.endpoints import Endpoint
 from gateway.pool.upstreams import Upstream
 from gateway.tasks import spawn
+from policies.routing.balancing import Rule
 from policies.routing.router import Router
-from policies.routing.rules import Rule
 
 UNLIMITED = 1 << 62  # the context of an engine that doesn't state one
 

@@ -15,8 +15,8 @@ from engines.wire.verdicts import Verdict
 from gateway.errors import Warn
 from gateway.pool.endpoints import Endpoint
 from policies.admission.breakers import Breaker
+from policies.estimation.engines import Engine
 from policies.lengths.control import FIXED
-from policies.pool import Engine
 from policies.requests import Scrape
 from policies.routing.router import Router
 
@@ -46,7 +46,6 @@ class Upstream:
         self._warn = warn
         self._warned = False
         self._logged: str | None = ""
-        self._batch_limit: int | None = None
         self.engine = Engine(self.name, "", None)
         self._identify()
 
@@ -58,11 +57,6 @@ class Upstream:
     @property
     def all_in_flight(self) -> int:
         return self.in_flight + self.elsewhere
-
-    @property
-    def sequences(self) -> int:
-        """In this process's requests, as the router counts them."""
-        return self._router.members[self.name].load.sequences
 
     @property
     def problem(self) -> str | None:
@@ -215,11 +209,10 @@ class Upstream:
             config += " live" * endpoint.setting.live
             parts = [self.model or "", f"{len(endpoint.gpus) or 1} GPU", config]
         identity = " | ".join(parts)
-        known = (self.engine.identity, self._batch_limit) == (identity, endpoint.batch_limit)
-        if not known and not self.retired:
-            self._batch_limit = endpoint.batch_limit  # the router may revise the engine's own
+        known = self.engine.identity, self.engine.load.batch_limit
+        if known != (identity, endpoint.batch_limit) and not self.retired:
             self.engine = Engine(self.name, identity, endpoint.setting, endpoint.batch_limit)
-            self._router.add(self.engine, time.monotonic())
+            self._router.add(self.engine)
 
     def _changed(self) -> None:
         self._identify()

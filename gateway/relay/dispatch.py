@@ -12,9 +12,9 @@ from gateway.pool.upstreams import Upstream
 from gateway.relay.calls import Call
 from policies.estimation.observations import Observation
 from policies.requests import Outcome
+from policies.routing.balancing import allowed
 from policies.routing.placements import Placement
 from policies.routing.router import Router
-from policies.routing.rules import allowed
 
 
 @dataclass(slots=True, eq=False)

@@ -16,8 +16,7 @@ from gateway.relay.decoding import Decoder, parse_body
 from gateway.relay.sizes import Size, size_of
 from policies.classifier import Classifier, UnknownWorkload
 from policies.classifier.classifier import HEADER
-from policies.requests import Request
-from policies.workloads import Traits
+from policies.requests import Request, Traits
 
 
 class BodySummary(msgspec.Struct, gc=False):

@@ -15,7 +15,7 @@ import msgspec
 from engines.launch.command import Launch
 from gateway.cluster.state.files import StateFile
 from gateway.errors import Warn
-from policies.planning.memory import Memory
+from policies.planning.evidence import Memory
 from policies.planning.tuner import Decision
 from policies.settings import Setting
 

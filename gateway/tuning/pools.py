@@ -10,6 +10,7 @@ from engines.launch.command import Launch
 from gateway.config import Config, EngineConfig
 from gateway.pool.fleet import Fleet
 from gateway.pool.upstreams import Upstream
+from policies.planning.evidence import Loads, Memory
 from policies.planning.lengths import (
     ADAPTIVE,
     drafts_a_block,
@@ -20,7 +21,6 @@ from policies.planning.lengths import (
     varies_with_load,
     with_adaptive_switched,
 )
-from policies.planning.memory import Loads, Memory
 from policies.planning.meters import Meters
 from policies.planning.plans import PlannedEngine, Situation
 from policies.planning.tuner import Tuner

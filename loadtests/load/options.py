@@ -11,7 +11,7 @@ from gateway.cli.demo.users import Habits
 from gateway.cli.jsonl import Row, read_rows
 from gateway.config.classifiers import load_classifier
 from gateway.errors import UsageError
-from policies.workloads import WORKLOADS, canonical_name
+from policies.requests import WORKLOADS, canonical_name
 
 _DEFAULTS = Habits("")
 

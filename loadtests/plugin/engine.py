@@ -30,7 +30,7 @@ from engines.plugin.protocol import ROUTE
 from gateway.cli.demo.prompts import draw_prompt
 from gateway.config import load_config
 from gateway.errors import UsageError
-from policies.workloads import CHAT, CODE
+from policies.requests import CHAT, CODE
 
 KINDS = ("copying", "chat")
 TARGET = 0.95  # of each phase's best fixed length

@@ -9,8 +9,8 @@ from engines.simulator.assumptions import Assumptions
 from engines.simulator.curves import drafting_attention, drafting_passes
 from engines.simulator.profiles import profile
 from engines.simulator.roofline import Roofline
+from policies.requests import Label
 from policies.settings import Setting
-from policies.workloads import Label
 
 _TABLE = Path(__file__).with_name("h200.csv")
 _SIZES = ("batch", "draft_length", "context", "prefill", "cached")

@@ -7,7 +7,7 @@ from typing import Any
 from policies.classifier.model import Model
 from policies.classifier.prompts import read_prompt
 from policies.classifier.rules import WorkloadRule, workloads_of
-from policies.workloads import CHAT, Label, Traits, canonical_name
+from policies.requests import CHAT, Label, Traits, canonical_name
 
 HEADER = "x-draftgate-workload"
 _HOT = 0.8  # just above the 0.6 to 0.7 that model cards commonly recommend

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from policies.classifier.features import extract
 from policies.classifier.lexicon import Lexicon
 from policies.classifier.prompts import Prompt
-from policies.workloads import CHAT, TOOL_USE, WORKLOADS, Label, Traits
+from policies.requests import CHAT, TOOL_USE, WORKLOADS, Label, Traits
 
 FORMAT = 2  # of saved weights
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from policies.workloads import CODE, TOOL_USE
+from policies.requests import CODE, TOOL_USE
 
 EXCERPT = 1536  # characters kept of one text
 _FIRST_TURNS = 4  # searched for the system prompt

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from policies.classifier.prompts import Prompt
-from policies.workloads import WORKLOADS, canonical_name
+from policies.requests import WORKLOADS, canonical_name
 
 MAX_WORKLOADS = 16  # user-defined; each has its own estimates and metric series
 _MAX_PROGRAM = 500  # RE2 instructions; matching takes at worst their number times the bytes

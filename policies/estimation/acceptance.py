@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from policies.estimation.figures import Count, Size
+from policies.estimation.observations import Count, Size
 from policies.requests import Acceptance, Source
 
 HORIZON = 150  # requests over which a mean fades; it is then good to about 1.5%

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from policies.estimation.acceptance import HORIZON, Mean, Means, Positions, WorkloadCounts
-from policies.estimation.figures import Count, Positive, Size
+from policies.estimation.observations import Count, Positive, Size
 from policies.estimation.step_times import StepTimes
 from policies.estimation.traffic import ModelTraffic
 from policies.requests import Source

@@ -3,7 +3,6 @@
 from math import inf
 
 from policies.estimation.observations import Observation
-from policies.pool import Engine
 from policies.requests import MAX_SEQUENCES, MAX_TOKENS, Request, Scrape
 
 _REFRESH = 0.1  # seconds for which the count of other replicas' requests may be stale
@@ -20,19 +19,20 @@ _RETEST = 15  # scrapes without a queue, from which each raises a learned limit 
 class Load:
     """Running sums over one engine's requests. Their differences give any request's averages."""
 
-    def __init__(self, engine: Engine, cache: int, now: float) -> None:
-        self.engine = engine
+    def __init__(self, batch_limit: int | None = None) -> None:
+        self.batch_limit = batch_limit  # sequences, as declared; learned if None
         self.sequences = 0  # from this process
         self.prompts = 0  # their tokens
         self.progress = 0.0  # tokens that a running sequence has generated, on average
+        self.elsewhere = 0  # sequences from other workers and replicas, kept by the gateway
         self.unseen = 0  # sequences from clients that bypass the gateway
         self.capped = 0  # requests from this process whose draft length a rule caps
         self.unserved = 0  # requests that it lately turned away; halves with each scrape or answer
-        self.limit: float = engine.batch_limit or inf  # sequences
-        self.kv_tokens: float = engine.kv_capacity or inf  # context that fills the KV cache
+        self.limit: float = batch_limit or inf  # sequences
+        self.kv_tokens: float = inf  # context that fills the KV cache
 
-        self.cache = cache  # names this run's prefix cache
-        self.cache_size: float = engine.kv_capacity or inf
+        self.cache = -1  # names this run's prefix cache
+        self.cache_size: float = inf
         self.written = 0.0  # tokens ever put into it
         self.hit_rate = 1.0  # cached tokens reported, over those expected
 
@@ -41,9 +41,9 @@ class Load:
         self.prompt_seconds = 0.0
         self.age_seconds = 0.0
         self.prefilled = 0.0  # tokens
-        self.prefilling_until = now  # when it should have prefilled all that it was sent
+        self.prefilling_until = 0.0  # when it should have prefilled all that it was sent
 
-        self._summed_at = now
+        self._summed_at = 0.0
         self._ages = 0.0  # seconds, summed over this process's sequences
         self._recent_tokens = self._recent_seconds = 0.0  # fading sums over requests
         self._burst = 0
@@ -55,7 +55,7 @@ class Load:
     @property
     def total(self) -> int:
         """Sequences running or waiting, whoever sent them."""
-        return self.sequences + self.engine.elsewhere + self.unseen
+        return self.sequences + self.elsewhere + self.unseen
 
     @property
     def shunned(self) -> int:
@@ -77,7 +77,7 @@ class Load:
     def anticipated(self, peers: float, now: float) -> float:
         """`total`, supposing that `peers` other replicas have lately chosen as this one has."""
         since, elsewhere = self._burst_view
-        if now - since < _REFRESH and elsewhere == self.engine.elsewhere:
+        if now - since < _REFRESH and elsewhere == self.elsewhere:
             return self.total + peers * self._burst
         return self.total
 
@@ -92,7 +92,7 @@ class Load:
         self._summed_at = now
         if not own or seconds <= 0:
             return
-        running: float = own + self.engine.elsewhere + self.unseen
+        running: float = own + self.elsewhere + self.unseen
         total, prompt = running, self.prompts / own
         if total > self.limit or total * (prompt + self.progress) > self.kv_tokens:
             running = min(total, self.slots(total, total * (prompt + self.progress)))
@@ -105,13 +105,13 @@ class Load:
 
     def enter(self, request: Request, prefill: float, now: float) -> None:
         self.advance(now)
-        engine, sequences = self.engine, request.sequences
+        sequences = request.sequences
         self.sequences += sequences
         self.prompts += request.prompt_tokens * sequences
         self.prefilled += prefill
         since, elsewhere = self._burst_view
-        if now - since >= _REFRESH or elsewhere != engine.elsewhere:
-            self._burst, self._burst_view = 0, (now, engine.elsewhere)
+        if now - since >= _REFRESH or elsewhere != self.elsewhere:
+            self._burst, self._burst_view = 0, (now, self.elsewhere)
         self._burst += sequences
 
     def leave(self, request: Request, started: float, now: float) -> None:
@@ -145,15 +145,15 @@ class Load:
         if usage is None or not 0 <= usage <= 1:
             usage = 0.0
         # Gauges lag and can freeze, so only a lasting surplus on a working engine counts.
-        surplus = running + waiting - self.sequences - self.engine.elsewhere
+        surplus = running + waiting - self.sequences - self.elsewhere
         self._surplus = [*self._surplus[1:], max(surplus, 0) if scrape.generated else 0]
         self.unseen = min(self._surplus)
-        self._read_kv(running, usage, self.engine.kv_capacity or scrape.kv_capacity)
+        self._read_kv(running, usage, scrape.kv_capacity)
         self._read_limit(running, bool(waiting) and usage < _KV_FULL, now)
 
     def _read_limit(self, running: int, queueing: bool, now: float) -> None:
         """A queue behind the same number of sequences, scrape after scrape, shows the limit."""
-        if self.engine.batch_limit:
+        if self.batch_limit:
             return
         if queueing and running and self.prefilling_until < now + _BRIEF_PREFILL:
             self._calm = 0

@@ -1,4 +1,6 @@
-"""What there is to learn from one answered request."""
+"""What there is to learn from one answered request, and the bounds on what is learned."""
+
+from typing import Annotated
 
 import msgspec
 
@@ -10,6 +12,14 @@ from policies.requests import (
     Prefixes,
     Source,
 )
+
+# Stored estimates are checked against these when they are loaded. NaN fails every one.
+Positive = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
+Size = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Signed = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
+Logarithm = Annotated[float, msgspec.Meta(ge=-50, le=50)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+
 
 _MAX_OUTPUT = 2**21  # tokens of one sequence; no model's context lets it write more
 

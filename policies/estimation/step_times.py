@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import Meta
 
 from policies.estimation.acceptance import Mean
-from policies.estimation.figures import Count, Positive, Signed, Size
+from policies.estimation.observations import Count, Positive, Signed, Size
 
 Point = tuple[float, float, float]  # sequences, their tokens, tokens prefilled in the step
 

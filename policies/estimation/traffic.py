@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from policies.estimation.figures import Count, Positive, Size
-from policies.estimation.observations import Observation
+from policies.estimation.observations import Count, Observation, Positive, Size
 
 FIRST_OUTPUT = 256.0  # tokens, about a chat answer; until a workload has been answered once
 

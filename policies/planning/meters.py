@@ -10,7 +10,7 @@ from itertools import zip_longest
 from math import inf
 from statistics import fmean
 
-from policies.estimation.members import Member
+from policies.estimation.engines import Engine
 from policies.estimation.observations import Observation
 from policies.planning.evidence import HORIZON, Accepted, Evidence, band
 from policies.planning.forecasts import Stream, Usage
@@ -152,11 +152,11 @@ class Meters:
 
     def evidence(self, settings: Mapping[str, Setting]) -> list[Evidence]:
         """On the settings of these engines, which are given by name. The best measured is last."""
-        members: dict[Setting, list[Member]] = {}
+        engines: dict[Setting, list[Engine]] = {}
         for name, setting in settings.items():
             if self._meter(name):
-                members.setdefault(setting, []).append(self._router.members[name])
-        found = [each for setting, alike in members.items() for each in self._of(setting, alike)]
+                engines.setdefault(setting, []).append(self._router.engines[name])
+        found = [each for setting, alike in engines.items() for each in self._of(setting, alike)]
         return sorted(found, key=lambda each: each.requests)
 
     def usage(self, engines: Iterable[str], models: Collection[str], load: float) -> Usage | None:
@@ -193,13 +193,13 @@ class Meters:
 
     def answered(self, name: str) -> int:
         """The requests that an engine has answered since it took on its setting."""
-        member = self._router.members.get(name)
-        return member.requests.total() if member else 0
+        engine = self._router.engines.get(name)
+        return engine.requests.total() if engine else 0
 
     def sequences(self, name: str) -> int:
         """Running or waiting on an engine at this moment, whoever sent them."""
-        member = self._router.members.get(name)
-        return member.load.total if member else 0
+        engine = self._router.engines.get(name)
+        return engine.load.total if engine else 0
 
     def forget(self, name: str) -> None:
         self._meters.pop(name, None)
@@ -207,27 +207,27 @@ class Meters:
     def _add(self, seen: Observation) -> None:
         meter = self._meters.get(seen.engine)
         if meter is None or meter.identity != seen.identity:
-            for name in self._meters.keys() - self._router.members.keys():
+            for name in self._meters.keys() - self._router.engines.keys():
                 self.forget(name)
             meter = self._meters[seen.engine] = _Meter(seen.identity)
         meter.add(seen)
 
     def _meter(self, name: str) -> _Meter | None:
-        meter, member = self._meters.get(name), self._router.members.get(name)
-        return meter if meter and member and meter.identity == member.engine.identity else None
+        meter, engine = self._meters.get(name), self._router.engines.get(name)
+        return meter if meter and engine and meter.identity == engine.identity else None
 
-    def _of(self, setting: Setting, members: list[Member]) -> Iterable[Evidence]:
+    def _of(self, setting: Setting, engines: list[Engine]) -> Iterable[Evidence]:
         # One slow engine among several is ailing. If all are slow, so is their setting.
-        members = [each for each in members if not each.warnings] or members
+        engines = [each for each in engines if not each.warnings] or engines
         bands: dict[int, _Sums] = {}
-        for member in members:
-            for key, sums in self._meters[member.engine.name].bands.items():
+        for engine in engines:
+            for key, sums in self._meters[engine.name].bands.items():
                 bands.setdefault(key, _Sums()).merge(sums)
-        member = max(members, key=lambda each: each.requests.total())
-        reported = self._router.describe(member.engine, list(member.requests), 0.0)["workloads"]
+        engine = max(engines, key=lambda each: each.requests.total())
+        reported = self._router.describe(engine, list(engine.requests))["workloads"]
         inferred = {name: each["tokens_per_step"] for name, each in reported.items()}
-        limit, kv_tokens = member.load.limit, member.load.kv_tokens
-        if not member.engine.batch_limit and member.load.total <= limit:
+        limit, kv_tokens = engine.load.limit, engine.load.kv_tokens
+        if not engine.load.batch_limit and engine.load.total <= limit:
             limit = inf  # a burst of prefills can pass for a limit, so believe it only in a queue
         for sums in bands.values():
             if found := _evidence(setting, sums, inferred):

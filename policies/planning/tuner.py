@@ -18,9 +18,9 @@ from enum import StrEnum
 from math import exp, hypot
 from typing import Any
 
+from policies.planning.evidence import Memory, Tried, alike
 from policies.planning.forecasts import Forecaster
 from policies.planning.lengths import family, name_among
-from policies.planning.memory import Memory, Tried, alike
 from policies.planning.plans import Plan, PlannedEngine, Situation, gain
 from policies.planning.proposals import Proposal, overload, propose, repays
 from policies.settings import Setting

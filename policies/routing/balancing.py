@@ -1,11 +1,12 @@
-"""Choices that need no price: the load balancers, and which of many engines are worth pricing."""
+"""Choices that need no price: the operator's rules, the load balancers, and which to price."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from random import Random
 
+from policies.estimation.engines import Engine
 from policies.estimation.load import Load
-from policies.estimation.members import Member
-from policies.pool import Engine
+from policies.requests import Request
 from policies.routing.affinity import Matches
 from policies.routing.prices import Price
 
@@ -18,34 +19,34 @@ class Balancer:
         self._rng = rng
 
     def choose(
-        self, policy: str, members: list[Member], weights: Mapping[str, float], now: float
-    ) -> tuple[Member, str]:
+        self, policy: str, engines: Sequence[Engine], weights: Mapping[str, float], now: float
+    ) -> tuple[Engine, str]:
         """The engine and the reason. `static` is `least_load` where no candidate has weight."""
         if policy == "round_robin":
-            return min(members, key=lambda member: member.routed_at), "next in turn"
+            return min(engines, key=lambda engine: engine.routed_at), "next in turn"
         if policy == "static":
-            shares = [weights.get(member.engine.name, 0.0) for member in members]
+            shares = [weights.get(engine.name, 0.0) for engine in engines]
             if any(shares):
-                return self._rng.choices(members, shares)[0], "drawn by the static weights"
-        return self.least_loaded(members, now), "least load"
+                return self._rng.choices(engines, shares)[0], "drawn by the static weights"
+        return self.least_loaded(engines, now), "least load"
 
-    def least_loaded(self, members: list[Member], now: float) -> Member:
+    def least_loaded(self, engines: Sequence[Engine], now: float) -> Engine:
         if peers := self.peers:
             draw = self._rng.random  # replicas must not break ties alike
             return min(
-                members,
-                key=lambda member: (
-                    member.load.anticipated(peers, now) + member.load.shunned + draw()
+                engines,
+                key=lambda engine: (
+                    engine.load.anticipated(peers, now) + engine.load.shunned + draw()
                 ),
             )
         return min(
-            members, key=lambda member: (member.load.total + member.load.shunned, member.routed_at)
+            engines, key=lambda engine: (engine.load.total + engine.load.shunned, engine.routed_at)
         )
 
     def count_peers(self, load: Load) -> None:
         """Call with an engine that has just been given a request."""
-        if load.engine.elsewhere or self.peers:
-            peers = self.peers + 0.05 * (load.engine.elsewhere / load.sequences - self.peers)
+        if load.elsewhere or self.peers:
+            peers = self.peers + 0.05 * (load.elsewhere / load.sequences - self.peers)
             self.peers = peers if peers > 1e-3 else 0.0
 
 
@@ -57,27 +58,49 @@ class Shortlist:
         self._cheapest: dict[tuple[str, int], list[Engine]] = {}  # by workload and traits
 
     def pick(
-        self,
-        kind: tuple[str, int],
-        candidates: Sequence[Engine],
-        members: Mapping[str, Member],
-        matches: Matches,
+        self, kind: tuple[str, int], candidates: Sequence[Engine], matches: Matches
     ) -> list[Engine]:
         listed = [engine for engine in self._cheapest.get(kind, ()) if engine in candidates]
-        loads = [
-            member.load.total + member.load.shunned if (member := members.get(engine.name)) else 0
-            for engine in candidates
-        ]
+        loads = [engine.load.total + engine.load.shunned for engine in candidates]
         listed.append(candidates[loads.index(min(loads))])
         if matches and len(holders := matches[0][1]) <= SHORTLIST:
-            listed += [
-                engine
-                for engine in candidates
-                if (member := members.get(engine.name)) and member.load.cache in holders
-            ][:3]
+            listed += [engine for engine in candidates if engine.load.cache in holders][:3]
         listed += self._rng.choices(candidates, k=3)
         return list(dict.fromkeys(listed))
 
-    def remember(self, kind: tuple[str, int], priced: list[tuple[Price, Member]]) -> None:
+    def remember(self, kind: tuple[str, int], priced: list[tuple[Price, Engine]]) -> None:
         best = sorted(priced, key=lambda entry: entry[0].cost)[:2]
-        self._cheapest[kind] = [member.engine for _, member in best]
+        self._cheapest[kind] = [engine for _, engine in best]
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """A rule applies to the requests that match all three lists. An empty list matches any."""
+
+    workloads: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    pin: tuple[str, ...] = ()  # only these engines, if any are named
+    bar: tuple[str, ...] = ()  # never these
+    max_length: int | None = None  # the longest draft that these requests may get
+
+    def matches(self, request: Request) -> bool:
+        return (
+            (not self.workloads or request.workload in self.workloads)
+            and (not self.models or request.model in self.models)
+            and (not self.keys or request.key in self.keys)
+        )
+
+    def admits(self, engine_name: str) -> bool:
+        return (not self.pin or engine_name in self.pin) and engine_name not in self.bar
+
+
+def allowed(rules: Iterable[Rule], request: Request, engine_name: str) -> bool:
+    """Whether every rule that applies to the request admits the engine."""
+    return all(rule.admits(engine_name) for rule in rules if rule.matches(request))
+
+
+def length_cap(rules: Iterable[Rule], request: Request) -> int | None:
+    """The lowest cap on the draft length among the rules that apply to the request."""
+    caps = (rule.max_length for rule in rules if rule.matches(request))
+    return min((cap for cap in caps if cap is not None), default=None)

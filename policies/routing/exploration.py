@@ -10,7 +10,7 @@ from math import inf
 from random import Random
 from statistics import NormalDist
 
-from policies.estimation.members import Member
+from policies.estimation.engines import Engine
 from policies.routing.prices import Price
 
 DEFAULT_SHARE = 0.02
@@ -42,8 +42,8 @@ class Explorer:
         rng.shuffle(self._normal)
 
     def choose(
-        self, priced: list[tuple[Price, Member]], kind: tuple[str, int], tick: int
-    ) -> tuple[Member, str]:
+        self, priced: list[tuple[Price, Engine]], kind: tuple[str, int], tick: int
+    ) -> tuple[Engine, str]:
         """Pick an engine for a request of this workload and these traits, and say why."""
         if not self.share:
             return min(priced, key=lambda entry: entry[0].cost)[1], CHEAPEST
@@ -53,42 +53,42 @@ class Explorer:
         lowest = lowest_drawn = inf
         cheapest, chosen = priced[0][1], priced[0]
         for entry in priced:
-            price, member = entry
+            price, engine = entry
             cost, error = price.cost, price.standard_error
-            if error > _UNTRIED and kind not in member.tried_at:
-                return member, UNTRIED
-            if member.looks_better and tick - member.routed_at > _IDLE_WHILE_BETTER:
-                member.looks_better = False
-                return member, RECOVERING
+            if error > _UNTRIED and kind not in engine.tried_at:
+                return engine, UNTRIED
+            if engine.looks_better and tick - engine.routed_at > _IDLE_WHILE_BETTER:
+                engine.looks_better = False
+                return engine, RECOVERING
             if cost < lowest:
-                lowest, cheapest = cost, member
+                lowest, cheapest = cost, engine
             # Engines that share estimates share a draw, so that chance never unbalances them.
-            drawn = error * normal[(draw + member.draw) % _DRAWS]
+            drawn = error * normal[(draw + engine.draw) % _DRAWS]
             drawn = cost * (1 + drawn) if drawn > 0 else cost / (1 - drawn)
             if drawn < lowest_drawn:
                 lowest_drawn, chosen = drawn, entry
         # A probe is in no hurry, so time is saved by looking on one request in four.
         due = _longest_due(priced, kind, tick) if self._budget > 0 and draw % 4 == 0 else None
-        price, member = due or chosen
-        if member is cheapest:
-            return member, CHEAPEST
+        price, engine = due or chosen
+        if engine is cheapest:
+            return engine, CHEAPEST
         if not due and price.cost <= lowest * _NEAR_TIE:
-            return member, TIED
+            return engine, TIED
         if self._budget <= 0:
             return cheapest, CHEAPEST
         self._budget -= min(price.cost / lowest, _SAVINGS)
-        return member, PROBED if due else SAMPLED
+        return engine, PROBED if due else SAMPLED
 
 
 def _longest_due(
-    priced: list[tuple[Price, Member]], kind: tuple[str, int], tick: int
-) -> tuple[Price, Member] | None:
+    priced: list[tuple[Price, Engine]], kind: tuple[str, int], tick: int
+) -> tuple[Price, Engine] | None:
     due = [entry for entry in priced if _is_due(entry[1], kind, tick)]
     return min(due, key=lambda entry: entry[1].routed_at) if due else None
 
 
-def _is_due(member: Member, kind: tuple[str, int], tick: int) -> bool:
+def _is_due(engine: Engine, kind: tuple[str, int], tick: int) -> bool:
     return (
-        tick - member.routed_at > (_IDLE_WHILE_WARNED if member.is_ailing else _IDLE)
-        or tick - member.tried_at.get(kind, 0) > _IDLE_FOR_KIND
+        tick - engine.routed_at > (_IDLE_WHILE_WARNED if engine.is_ailing else _IDLE)
+        or tick - engine.tried_at.get(kind, 0) > _IDLE_FOR_KIND
     )

@@ -2,9 +2,8 @@
 
 from math import inf
 
-from policies.estimation.load import Load
+from policies.estimation.engines import Engine
 from policies.estimation.observations import Observation
-from policies.pool import Engine
 from policies.requests import MAX_DRAFT_LENGTH, MAX_SECONDS, Outcome, Prefixes, Source
 from policies.routing.prices import Enquiry, Price
 
@@ -14,10 +13,10 @@ _MOST_CROWDING = 4.0  # keeps a wrong, tiny decode time from passing for a flood
 class Placement:
     """A request on its engine, from `Router.route` to `Router.finish`."""
 
-    def __init__(self, enquiry: Enquiry, load: Load, cached: float, now: float) -> None:
+    def __init__(self, enquiry: Enquiry, engine: Engine, cached: float, now: float) -> None:
         request = self.request = enquiry.request
-        self.engine: Engine = load.engine
-        self.load = load
+        self.engine = engine
+        load = self.load = engine.load
         self.output = enquiry.output  # tokens expected
         self.cached = cached  # tokens expected
         self.ahead = load.total

@@ -9,7 +9,7 @@ engine is stampeded. `objective: latency` leaves the delay out.
 from math import sqrt
 from typing import NamedTuple
 
-from policies.estimation.members import Member
+from policies.estimation.engines import Engine
 from policies.requests import Request
 from policies.routing.affinity import Matches, cached_tokens
 
@@ -45,15 +45,15 @@ class Enquiry(NamedTuple):
     shared: bool  # whether the delay to others counts
 
 
-def price(member: Member, enquiry: Enquiry, total: float, now: float) -> Price | None:
+def price(engine: Engine, enquiry: Enquiry, total: float, now: float) -> Price | None:
     """Price an engine that has `total` sequences, or return None if it was not yet measured."""
     request, output, matches, cap, shared = enquiry
-    load, sequences, times = member.load, request.sequences, member.twin.fitter.measured
+    load, sequences, times = engine.load, request.sequences, engine.twin.fitter.measured
     if times is None:
         return None
     steps, variance = output, times.variance
-    if not member.plain:
-        means = member.estimates.steps_per_token
+    if not engine.plain:
+        means = engine.estimates.steps_per_token
         per_token, own_variance = means.expect(request.workload, request.traits, 1.0)
         steps *= per_token
         variance += own_variance
@@ -76,7 +76,7 @@ def price(member: Member, enquiry: Enquiry, total: float, now: float) -> Price |
     decode = steps * step
     queue, delay = max(load.prefilling_until - now, 0.0), 0.0
     if waiting > 0:
-        queue += waiting * (member.fitter.mean_steps.value or steps) * step / batch
+        queue += waiting * (engine.fitter.mean_steps.value or steps) * step / batch
         if shared:
             # It holds a slot that others wait for. And waiting makes no tokens, so a slot that is
             # free on a slower engine comes first.
@@ -89,13 +89,13 @@ def price(member: Member, enquiry: Enquiry, total: float, now: float) -> Price |
         knock_on = min(step / times.fixed, MOST_KNOCK_ON)
         delay += (batch - sequences) * steps * slope * knock_on
         delay += total * prefill * knock_on
-    if member.edges:  # one more sequence would shorten everyone's drafts
-        delay += decode * _EDGE_PENALTY * member.edges.get(total, 0.0)
-    if cap is not None and not load.capped and cap < (length := member.mean_length.value):
+    if engine.edges:  # one more sequence would shorten everyone's drafts
+        delay += decode * _EDGE_PENALTY * engine.edges.get(total, 0.0)
+    if cap is not None and not load.capped and cap < (length := engine.mean_length.value):
         delay += total * decode * (1 - cap / length)  # the plugin holds the whole batch to a cap
     queue += load.shunned * (prefill + decode + delay)
     cost = queue + prefill + decode + delay
-    name = member.engine.name
+    name = engine.name
     return _new(
         Price,
         (cost, queue, prefill, decode, delay, name, total, cached, steps, step, sqrt(variance)),

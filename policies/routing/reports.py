@@ -4,12 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from policies.estimation.acceptance import Positions
-from policies.estimation.members import Member
+from policies.estimation.engines import Engine
 from policies.estimation.traffic import ModelTraffic, weight
-from policies.requests import Source
+from policies.requests import Source, Traits
 from policies.routing.placements import Placement
 from policies.routing.prices import Price
-from policies.workloads import Traits
 
 
 def explain(placement: Placement) -> dict[str, Any]:
@@ -35,41 +34,41 @@ def _explain_price(price: Price) -> dict[str, Any]:
 
 
 def describe(
-    member: Member, workloads: Sequence[str], traffic: Iterable[ModelTraffic]
+    engine: Engine, workloads: Sequence[str], traffic: Iterable[ModelTraffic]
 ) -> dict[str, Any]:
     traffic = list(traffic)
     report: dict[str, Any] = {
-        "source": member.source and member.source.value,
+        "source": engine.source and engine.source.value,
         "step_time": None,
         "slope": None,
         "prefill_time_per_token": None,
-        "warnings": member.warnings,
+        "warnings": engine.warnings,
         "workloads": {
             name: {
-                "requests": member.requests[name],
-                "weight": weight(traffic, name, member.engine.name),
-                **_describe_acceptance(member, name),
+                "requests": engine.requests[name],
+                "weight": weight(traffic, name, engine.name),
+                **_describe_acceptance(engine, name),
             }
             for name in workloads
         },
     }
-    if times := member.fitter.measured:
-        each, real_steps = times.context / times.batch, member.real_steps or 1.0
-        batch = min(max(member.load.total, 1), member.load.limit)
+    if times := engine.fitter.measured:
+        each, real_steps = times.context / times.batch, engine.real_steps or 1.0
+        batch = min(max(engine.load.total, 1), engine.load.limit)
         report["step_time"] = times.at(batch, each * batch) / real_steps
         report["slope"] = (times.slope + times.context_slope * each) / real_steps
         report["prefill_time_per_token"] = times.prefill_time_per_token
     return report
 
 
-def _describe_acceptance(member: Member, workload: str) -> dict[str, Any]:
-    counts = member.estimates.workloads.get(workload)
+def _describe_acceptance(engine: Engine, workload: str) -> dict[str, Any]:
+    counts = engine.estimates.workloads.get(workload)
     positions = counts.positions if counts else Positions()
     uncounted = counts and not positions.drafts and counts.source is Source.COUNTERS
-    if uncounted or (counts and member.watch.collapsed):
-        positions = member.counters
+    if uncounted or (counts and engine.watch.collapsed):
+        positions = engine.counters
     return {
-        "tokens_per_step": member.tokens_per_step(workload),
+        "tokens_per_step": engine.tokens_per_step(workload),
         "acceptance_rate": positions.acceptance_rate,
         "per_position": positions.per_position,
         "source": counts and counts.source.value,

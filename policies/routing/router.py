@@ -13,19 +13,17 @@ from typing import Any
 
 import msgspec
 
+from policies.estimation.engines import Engine
 from policies.estimation.estimates import Estimates, Stored, parse
-from policies.estimation.members import Member
 from policies.estimation.observations import Observation
 from policies.estimation.traffic import FIRST_OUTPUT, ModelTraffic
-from policies.pool import Engine
 from policies.requests import Outcome, Request, Scrape
 from policies.routing import reports
 from policies.routing.affinity import Affinity, cached_tokens
-from policies.routing.balancing import SHORTLIST, Balancer, Shortlist
+from policies.routing.balancing import SHORTLIST, Balancer, Rule, Shortlist, length_cap
 from policies.routing.exploration import DEFAULT_SHARE, Explorer
 from policies.routing.placements import Placement
 from policies.routing.prices import Enquiry, Price, price
-from policies.routing.rules import Rule, length_cap
 
 POLICIES = ("adaptive", "least_load", "round_robin", "static")
 OBJECTIVES = ("throughput", "latency")
@@ -34,11 +32,11 @@ EXPLAINED = 2000  # recent requests that can be explained
 MAX_IDENTITIES = 256  # kept beyond those in use; the longest unused goes first
 
 Weights = Mapping[str, Mapping[str, float]]  # by workload, then by engine name
-_Choice = tuple[Member, str]  # and the reason
+_Choice = tuple[Engine, str]  # and the reason
 
 
 class Router:
-    """`estimates` (by identity), `traffic` (by model) and `members` (by name) are for reading."""
+    """`estimates` (by identity), `traffic` (by model) and `engines` (by name) are for reading."""
 
     def __init__(
         self,
@@ -51,7 +49,7 @@ class Router:
     ) -> None:
         self.estimates: dict[str, Estimates] = {}
         self.traffic: dict[str, ModelTraffic] = {}
-        self.members: dict[str, Member] = {}
+        self.engines: dict[str, Engine] = {}
         self.listeners: list[Callable[[Observation], None]] = []  # get all that is learned
         self._balancer = Balancer(rng)
         self._shortlist = Shortlist(rng)
@@ -95,26 +93,25 @@ class Router:
         if exploration is not None:
             self._explorer.share = exploration
 
-    def add(self, engine: Engine, now: float) -> None:
+    def add(self, engine: Engine) -> None:
         """Add an engine, in place of any of the same name."""
         estimates = self.estimates.pop(engine.identity, None) or Estimates()
-        self.estimates[engine.identity] = estimates
-        member = self.members[engine.name] = Member(engine, estimates, next(self._caches), now)
-        member.routed_at = self._tick
+        self.estimates[engine.identity], self.engines[engine.name] = estimates, engine
+        engine.adopt(estimates)
+        engine.load.cache, engine.routed_at = next(self._caches), self._tick
         self._forget_unused()
 
     def remove(self, name: str) -> None:
-        self.members.pop(name, None)
+        self.engines.pop(name, None)
         self._latest.pop(name, None)
 
     def restarted(self, engine: Engine, now: float) -> None:
         """The engine came back with the same setting, an empty cache and none of its ailments."""
-        if member := self.members.get(engine.name):
-            member.load.advance(now)
-            member.restart(next(self._caches))
+        engine.load.advance(now)
+        engine.restart(next(self._caches))
 
     def route(self, request: Request, candidates: Sequence[Engine], now: float) -> Placement | None:
-        """Place a request on one of the candidates, or return None if the rules leave none."""
+        """Place a request on one of these added engines, or return None if the rules leave none."""
         for rule in self.rules:
             if rule.matches(request):
                 candidates = [engine for engine in candidates if rule.admits(engine.name)]
@@ -122,22 +119,21 @@ class Router:
             return None
         cap = length_cap(self.rules, request) if self.rules else None
         if cap is not None:
-            obeying = [engine for engine in candidates if self._member(engine, now).obeys(cap)]
+            obeying = [engine for engine in candidates if engine.obeys(cap)]
             candidates = obeying or candidates
         self._tick += 1
         matches, shared = self._affinity.find(request.prefixes), self.objective == "throughput"
         enquiry = Enquiry(request, self._expected_output(request), matches, cap, shared)
         prices: list[Price] = []
         if self.policy == "adaptive":
-            member, reason = self._adaptive(enquiry, candidates, prices, now)
+            engine, reason = self._adaptive(enquiry, candidates, prices, now)
         else:
-            members = [self._member(engine, now) for engine in candidates]
             weights = self.weights.get(request.workload, {})
-            member, reason = self._balancer.choose(self.policy, members, weights, now)
-        placement = self._place(enquiry, member, now)
+            engine, reason = self._balancer.choose(self.policy, candidates, weights, now)
+        placement = self._place(enquiry, engine, now)
         placement.prices, placement.reason = prices, reason
-        first_token = member.estimates.first_token
-        if member.live and request.workload in first_token.by_workload:
+        first_token = engine.estimates.first_token
+        if engine.live and request.workload in first_token.by_workload:
             placement.acceptance, _ = first_token.expect(request.workload, request.traits, 0.0)
         return placement
 
@@ -157,34 +153,32 @@ class Router:
             placement.load.unserved //= 2
         if outcome is None:
             return None
-        member, setting = self.members.get(placement.engine.name), placement.engine.setting
-        if setting is None:
-            plain = member is not None and member.plain and outcome.acceptance is None
-        else:
-            plain = not setting.speculates
+        engine = placement.engine
+        plain = engine.plain and outcome.acceptance is None
+        if engine.setting is not None:
+            plain = not engine.setting.speculates
         observation = placement.observe(outcome, plain, now)
         return observation if observation and observation.is_plausible else None
 
     def learn(self, observation: Observation, now: float) -> None:
         """Learn from this replica's observation or another's."""
-        member = self.members.get(observation.engine)
-        if member is None or member.engine.identity != observation.identity:
+        engine = self.engines.get(observation.engine)
+        if engine is None or engine.identity != observation.identity:
             return
         if not observation.is_plausible:
             return
-        member.learn(observation)
-        member.find_twin(self.members.values())
+        engine.learn(observation)
+        engine.find_twin(self.engines.values())
         traffic = self.traffic.get(observation.model) or ModelTraffic()
         self.traffic[observation.model] = traffic
         traffic.add(observation)
-        self._affinity.record(observation.prefixes, member.load)
+        self._affinity.record(observation.prefixes, engine.load)
         for listener in self.listeners:
             listener(observation)
 
     def read(self, engine: Engine, scrape: Scrape, now: float) -> None:
-        if member := self.members.get(engine.name):
-            member.read(scrape, now)
-            member.find_twin(self.members.values())  # its twin may have changed meanwhile
+        engine.read(scrape, now)
+        engine.find_twin(self.engines.values())  # its twin may have changed meanwhile
 
     def explain(self, request_id: str) -> dict[str, Any] | None:
         placement = self._placements.get(request_id)
@@ -195,11 +189,10 @@ class Router:
         latest = islice(reversed(self._placements.values()), max(limit, 0))
         return [(placement.started, reports.explain(placement)) for placement in latest]
 
-    def describe(self, engine: Engine, workloads: Sequence[str], now: float) -> dict[str, Any]:
-        member = self.members.get(engine.name) or Member(engine, Estimates(), -1, now)
-        models = member.models or self.traffic
+    def describe(self, engine: Engine, workloads: Sequence[str]) -> dict[str, Any]:
+        models = engine.models or self.traffic
         traffic = [self.traffic[model] for model in models if model in self.traffic]
-        return reports.describe(member, workloads, traffic)
+        return reports.describe(engine, workloads, traffic)
 
     def dump(self) -> dict[str, Any]:
         measured = {name: each for name, each in self.estimates.items() if each.step_times}
@@ -213,22 +206,15 @@ class Router:
         stored = parse(data)
         self.estimates.update(stored.estimates)
         self.traffic.update(stored.traffic)
-        for member in self.members.values():
-            member.adopt(self.estimates[member.engine.identity])
+        for engine in self.engines.values():
+            engine.adopt(self.estimates[engine.identity])
         self._forget_unused()
 
     def _forget_unused(self) -> None:
-        used = {member.engine.identity for member in self.members.values()}
+        used = {engine.identity for engine in self.engines.values()}
         unused = [identity for identity in self.estimates if identity not in used]
         for identity in unused[:-MAX_IDENTITIES]:
             del self.estimates[identity]
-
-    def _member(self, engine: Engine, now: float) -> Member:
-        member = self.members.get(engine.name)
-        if member is None or member.engine is not engine:
-            self.add(engine, now)
-            return self.members[engine.name]
-        return member
 
     def _expected_output(self, request: Request) -> float:
         traffic = self.traffic.get(request.model)
@@ -242,40 +228,39 @@ class Router:
         kind = (enquiry.request.workload, enquiry.request.traits)
         many = len(candidates) > SHORTLIST
         if many:
-            candidates = self._shortlist.pick(kind, candidates, self.members, enquiry.matches)
+            candidates = self._shortlist.pick(kind, candidates, enquiry.matches)
         peers = self._balancer.peers
         priced, unmeasured = [], []
         for engine in candidates:
-            member = self._member(engine, now)
-            total = member.load.anticipated(peers, now) if peers else member.load.total
-            if found := price(member, enquiry, total, now):
+            total = engine.load.anticipated(peers, now) if peers else engine.load.total
+            if found := price(engine, enquiry, total, now):
                 prices.append(found)
-                priced.append((found, member))
+                priced.append((found, engine))
             else:
-                unmeasured.append(member)
+                unmeasured.append(engine)
         if unmeasured:
-            member = self._balancer.least_loaded(unmeasured, now)
-            if all(member.load.total + member.load.shunned <= found.running for found in prices):
-                return member, "it is not yet measured, and has the least load"
+            engine = self._balancer.least_loaded(unmeasured, now)
+            if all(engine.load.total + engine.load.shunned <= found.running for found in prices):
+                return engine, "it is not yet measured, and has the least load"
         if many:
             self._shortlist.remember(kind, priced)
         return self._explorer.choose(priced, kind, self._tick)
 
-    def _place(self, enquiry: Enquiry, member: Member, now: float) -> Placement:
-        request, load, cached = enquiry.request, member.load, 0.0
+    def _place(self, enquiry: Enquiry, engine: Engine, now: float) -> Placement:
+        request, load, cached = enquiry.request, engine.load, 0.0
         if matches := enquiry.matches:
             cached = min(cached_tokens(matches, load)[0], request.prompt_tokens)
             matches[0][1].branches += 1
-        placement = Placement(enquiry, load, cached, now)
-        if times := member.fitter.measured:
+        placement = Placement(enquiry, engine, cached, now)
+        if times := engine.fitter.measured:
             uncached = request.prompt_tokens * request.prompts - cached
             load.prefilling_until = (
                 now + placement.backlog + uncached * times.prefill_time_per_token
             )
-        if before := self._latest.get(member.engine.name):
+        if before := self._latest.get(engine.name):
             placement.gap, before.crowded_at = now - before.started, now
-        self._latest[member.engine.name] = placement
-        member.routed_at = member.tried_at[request.workload, request.traits] = self._tick
+        self._latest[engine.name] = placement
+        engine.routed_at = engine.tried_at[request.workload, request.traits] = self._tick
         self._balancer.count_peers(load)
         self._affinity.record(request.prefixes, load)
         self._placements[request.id] = placement

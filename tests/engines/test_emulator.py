@@ -17,9 +17,8 @@ from engines.plugin import install, protocol
 from engines.plugin.graphs import SCHEDULE_KEY
 from engines.wire.feedback import Exchange, decode, outcome_of
 from engines.wire.metrics import parse_counters
-from policies.requests import Source
+from policies.requests import Label, Source
 from policies.settings import Setting
-from policies.workloads import Label
 from tests.support.captures import FOLDER, MODEL, Capture
 from tests.support.gateways import CHAT, chat
 from tests.support.waiting import until

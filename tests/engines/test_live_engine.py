@@ -7,8 +7,8 @@ from engines.simulator.live import LiveEngine
 from engines.simulator.profiles import profile
 from engines.simulator.sequences import Job
 from engines.simulator.simulation import Simulation
+from policies.requests import MATH, Label
 from policies.settings import Setting
-from policies.workloads import MATH, Label
 
 DENSE = "google/gemma-4-31B-it"
 LIVE = Setting("mtp", 4, live=True)

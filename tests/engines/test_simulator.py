@@ -14,8 +14,8 @@ from engines.simulator.sequences import Job
 from engines.simulator.simulation import Simulation
 from engines.simulator.traces import Arrival, Trace
 from engines.simulator.traffic import LabelledPrompt, Traffic
+from policies.requests import CHAT, CODE, MATH, Label, Traits
 from policies.settings import Setting
-from policies.workloads import CHAT, CODE, MATH, Label, Traits
 
 GEMMA, DENSE = "google/gemma-4-26B-A4B-it", "Qwen/Qwen3-8B"
 DFLASH = Setting("dflash", 7)

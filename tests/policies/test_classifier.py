@@ -6,7 +6,7 @@ from gateway.config.classifiers import load_classifier
 from gateway.errors import UsageError
 from policies.classifier import MAX_WORKLOADS, UnknownWorkload, WorkloadRule
 from policies.classifier.prompts import EXCERPT, read_prompt
-from policies.workloads import WORKLOADS, Label, Traits
+from policies.requests import WORKLOADS, Label, Traits
 
 POEM = "Write a poem about the first snow of winter"
 SORT = "Write a Python function that sorts a list of tuples by their second item"

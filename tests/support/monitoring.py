@@ -4,8 +4,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engines.emulator.options import Options
 from engines.emulator.server import emulate
+from policies.requests import WORKLOADS
 from policies.settings import Setting
-from policies.workloads import WORKLOADS
 from tests.support.captures import MODEL
 from tests.support.waiting import until
 

@@ -6,8 +6,8 @@ from engines.simulator.profiles import profile
 from policies.planning.evidence import Accepted, Evidence
 from policies.planning.forecasts import Stream, Usage
 from policies.planning.plans import PlannedEngine, Situation
+from policies.requests import WORKLOADS, Label
 from policies.settings import Setting
-from policies.workloads import WORKLOADS, Label
 
 GEMMA = "google/gemma-4-26B-A4B-it"
 DENSE = "google/gemma-4-31B-it"

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from engines.text import printable
+from engines.files import printable
 from gateway.cli.advise.results import Results, lacks_checkpoint, read_results
 from gateway.cli.remote import AdminKeyFile, Remote
 from gateway.config import Config, EngineConfig, load_config
@@ -14,7 +14,7 @@ from gateway.config.schema import MAX_ENGINES
 from gateway.errors import UsageError
 from gateway.tuning.replies import assign, reply
 from policies.planning import sweeps
-from policies.workloads import canonical_name
+from policies.requests import canonical_name
 
 
 def advise(

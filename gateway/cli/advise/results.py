@@ -15,8 +15,8 @@ from gateway.errors import UsageError
 from gateway.tuning.pools import UNDECLARED
 from policies.planning.curves import Point
 from policies.planning.lengths import looks_up
+from policies.requests import canonical_name
 from policies.settings import INFERRED, PLAIN, Setting
-from policies.workloads import canonical_name
 
 MAX_LENGTH = 64
 MAX_SETTINGS = 256

@@ -9,9 +9,9 @@ from pathlib import Path
 from unicodedata import normalize
 
 from engines.files import open_text
-from gateway.config.files import read_bounded
+from gateway.config.document import read_bounded
 from gateway.errors import UsageError
-from policies.workloads import canonical_name
+from policies.requests import canonical_name
 
 MAX_BYTES = 16 << 20
 MAX_ROWS = 20_000

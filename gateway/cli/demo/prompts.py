@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from gateway.cli.jsonl import Row
-from policies.workloads import CHAT, CODE, MATH, TOOL_USE
+from policies.requests import CHAT, CODE, MATH, TOOL_USE
 
 _BLANKS = {
     "city": "Lisbon Osaka Nairobi Quito Tallinn Perth Montreal Jaipur Bergen Accra",

@@ -7,7 +7,7 @@ from typing import Any
 
 from gateway.cli.demo.prompts import FOLLOW_UPS, draw_prompt
 from gateway.cli.jsonl import Row
-from policies.workloads import CHAT, WORKLOADS
+from policies.requests import CHAT, WORKLOADS
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,8 +20,8 @@ from gateway.cli.demo.pool import find_target
 from gateway.cli.simulate.prompts import own_mix, parse_mix, read_prompts
 from gateway.cli.simulate.traces import read_trace
 from gateway.errors import UsageError
+from policies.requests import WORKLOADS, canonical_name
 from policies.settings import PLAIN, Setting
-from policies.workloads import WORKLOADS, canonical_name
 
 POLICIES = ("round_robin", "least_load", "adaptive", *YARDSTICKS)
 MAX_ENGINES = 256

@@ -9,7 +9,7 @@ from gateway.cli.jsonl import Row, read_rows
 from gateway.config.classifiers import load_classifier
 from gateway.errors import UsageError
 from policies.prefixes import measure_prompt
-from policies.workloads import Label, Traits, canonical_name
+from policies.requests import Label, Traits, canonical_name
 
 
 def classify_rows(rows: Iterable[Row]) -> list[LabelledPrompt]:

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 import uvloop
 
+from engines.files import printable
 from engines.sweep import SweepError, summary
 from engines.sweep.journal import Conditions, Journal, open_journal
 from engines.sweep.prompts import PromptSet, digest_prompts, round_size
@@ -18,12 +19,11 @@ from engines.sweep.results import SweepResult, summarize
 from engines.sweep.runner import Runner
 from engines.sweep.subjects import Subject
 from engines.sweep.table import to_csv
-from engines.text import printable
 from gateway.cli.console import columns, numbers, option, run_resumable, say
 from gateway.cli.sweep.choices import Choices
 from gateway.cli.sweep.workloads import read_workloads
 from gateway.config import load_config
-from gateway.config.files import write_whole
+from gateway.config.document import write_whole
 from gateway.errors import UsageError
 from gateway.server import lift_open_file_limit
 from policies.requests import MAX_DRAFT_LENGTH

@@ -7,14 +7,14 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from engines.files import printable
 from engines.sweep.prompts import PromptSet
-from engines.text import printable
 from gateway.cli.jsonl import Row, read_rows
 from gateway.config import Config
 from gateway.config.classifiers import load_classifier
 from gateway.errors import UsageError
 from policies.classifier import Classifier
-from policies.workloads import canonical_name
+from policies.requests import canonical_name
 
 MAX_PROMPTS = 10_000  # of a workload; a random sample is kept of more
 MAX_WORKLOADS = 32

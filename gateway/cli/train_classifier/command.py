@@ -8,7 +8,7 @@ import typer
 from gateway.cli.jsonl import Row, read_rows
 from gateway.config.classifiers import bundled_weights, save_weights
 from gateway.errors import UsageError
-from policies.workloads import WORKLOADS
+from policies.requests import WORKLOADS
 
 MAX_ROWS = 200_000  # all are held in memory
 

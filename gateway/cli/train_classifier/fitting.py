@@ -22,7 +22,7 @@ from policies.classifier.features import PAIRS, extract
 from policies.classifier.lexicon import Lexicon
 from policies.classifier.model import COLUMNS, Weights
 from policies.classifier.prompts import read_prompt
-from policies.workloads import TOOL_USE, WORKLOADS
+from policies.requests import TOOL_USE, WORKLOADS
 
 Floats = NDArray[np.float32]
 Matrix = sparse.csr_array

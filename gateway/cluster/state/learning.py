@@ -78,10 +78,10 @@ class Learning:
         self.loaded += 1
 
     def _learn(self, arrivals: Iterable[tuple[float, Observation]], now: float) -> None:
-        members = self._router.members
+        engines = self._router.engines
         for arrived, observation in arrivals:
-            member = members.get(observation.engine)
-            if member and member.engine.identity == observation.identity:
+            engine = engines.get(observation.engine)
+            if engine and engine.identity == observation.identity:
                 self._router.learn(observation, now)
                 self.learned += 1
             elif now - arrived < _EARLY_TERM:

@@ -85,7 +85,7 @@ class Peers:
         engines, sequences, keys = self._in_flight(but=None)
         for upstream in self._fleet.upstreams.values():
             where = shared_name(upstream.endpoint)
-            upstream.elsewhere, upstream.engine.elsewhere = engines[where], sequences[where]
+            upstream.elsewhere, upstream.engine.load.elsewhere = engines[where], sequences[where]
         for name, quota in self._access.quotas.items():
             quota.elsewhere = keys[name]
         self._apply_drains()
@@ -97,7 +97,7 @@ class Peers:
         for upstream in self._fleet.upstreams.values():
             if upstream.in_flight:
                 engines[shared_name(upstream.endpoint)] += upstream.in_flight
-                sequences[shared_name(upstream.endpoint)] += upstream.sequences
+                sequences[shared_name(upstream.endpoint)] += upstream.engine.load.sequences
         passed = [debited for other, debited in self._debited.items() if other != side]
         now = time.monotonic()
 

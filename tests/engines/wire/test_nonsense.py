@@ -12,7 +12,7 @@ from engines.wire.feedback import Exchange, decode, outcome_of
 from engines.wire.health import parse_models
 from engines.wire.metrics import parse_counters
 from engines.wire.verdicts import Verdict, judge_reply
-from policies.pool import Engine
+from policies.estimation.engines import Engine
 from policies.requests import Request
 from policies.routing.router import Router
 from policies.settings import Setting
@@ -34,7 +34,7 @@ class Pool:
         self.engines = [Engine(name, name, setting) for name in "ab"]
         self.answered, self.counters, self.open = Counter(), {}, deque()
         for engine in self.engines:
-            self.router.add(engine, 0.0)
+            self.router.add(engine)
 
     def run(self, requests, damage):
         """`damage` is the chance that each number which engine a sends is replaced."""
@@ -94,7 +94,7 @@ class Pool:
             self.router.read(engine, now.since(before or now), self.now)
 
     def estimates(self):
-        return [self.router.describe(engine, ["chat"], self.now) for engine in self.engines]
+        return [self.router.describe(engine, ["chat"]) for engine in self.engines]
 
 
 @pytest.mark.parametrize("seed", range(12))

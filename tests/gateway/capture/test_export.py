@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from engines.training.dataset import read_dataset
-from gateway.capture.export import Export
+from gateway.cli.export import Export
 from gateway.cli.jsonl import read_rows
 from gateway.errors import UsageError
 from tests.support.gateways import DRAFTGATE, ROOT

@@ -17,7 +17,7 @@ from gateway.cli.demo.transcripts import BadReply, Transcript
 from gateway.cli.demo.users import Habits, User
 from gateway.config.classifiers import load_classifier
 from gateway.errors import UsageError
-from policies.workloads import WORKLOADS
+from policies.requests import WORKLOADS
 from tests.support.captures import Capture
 from tests.support.gateways import DRAFTGATE, GatewayProcess
 from tests.support.programs import require

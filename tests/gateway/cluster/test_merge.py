@@ -16,7 +16,7 @@ from gateway.cluster.state.redis_store import RedisStore
 from gateway.cluster.state.replication import Replication
 from gateway.config import Config
 from gateway.pool.fleet import Fleet
-from policies.pool import Engine
+from policies.estimation.engines import Engine
 from policies.requests import Outcome, Request
 from policies.routing.router import Router
 from policies.settings import Setting
@@ -32,7 +32,7 @@ class Ledger(Router):
         super().__init__(Random(0))
         self.names = []
         self.engine = Engine("a", "plain", Setting())
-        self.add(self.engine, 0.0)
+        self.add(self.engine)
 
     def observe(self, name):
         placement = self.route(Request("", "m", "chat", prompt_tokens=name), [self.engine], 0.0)

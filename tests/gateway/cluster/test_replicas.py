@@ -45,7 +45,7 @@ def upstream(replica, name="a"):
 
 
 def learned(replica):
-    return replica.gateway.router.members["a"].requests["math"]
+    return replica.gateway.router.engines["a"].requests["math"]
 
 
 async def estimate(replica):
@@ -92,10 +92,12 @@ async def test_load_is_shared_and_a_dead_replicas_expires(engine, replicas, monk
     monkeypatch.setattr(redis_store, "PRESENCE_TERM", 1.0)
     first, second = await replicas(2, await engine(hang))
     requests = [asyncio.create_task(first.chat(n=n)) for n in (1, 4)]
-    await until(lambda: upstream(second).engine.elsewhere == 5)  # the router counts sequences
+    await until(lambda: upstream(second).engine.load.elsewhere == 5)  # the router counts sequences
     assert (await second.engines())["a"]["in_flight"] == 2
     monkeypatch.setattr(first.gateway.sharing._backend, "step", lambda: asyncio.sleep(0))
-    await until(lambda: (upstream(second).engine.elsewhere, sharing(second)["peers"]) == (0, 0))
+    await until(
+        lambda: (upstream(second).engine.load.elsewhere, sharing(second)["peers"]) == (0, 0)
+    )
     for request in requests:
         request.cancel()
 

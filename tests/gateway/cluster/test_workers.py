@@ -206,4 +206,4 @@ async def test_sigterm_drains_a_worker_and_its_last_lessons_reach_redis(
         assert (await reply).status_code == 200
         await until(lambda: gateway.process.poll() == 0)
         lead.close(), worker.close()
-    await until(lambda: peer.gateway.router.members["a"].requests["math"] == 1)
+    await until(lambda: peer.gateway.router.engines["a"].requests["math"] == 1)

@@ -9,9 +9,8 @@ from engines.simulator.simulation import Simulation
 from engines.wire.lengths import LengthStatus, parse_length
 from gateway.config import load_config
 from gateway.monitoring.speedups import combine, compare_all
-from policies.requests import Source
+from policies.requests import MATH, Label, Source
 from policies.settings import Setting
-from policies.workloads import MATH, Label
 from tests.support.gateways import policy, write_policy
 from tests.support.monitoring import DRAFTING, PLAIN, emulated, send_mix
 
@@ -47,7 +46,7 @@ def length_of(slot):
 
 
 def true_speedup(router, name, setting):
-    times = router.members[name].fitter.times
+    times = router.engines[name].fitter.times
     own, plain = (profile(TARGET, each) for each in (setting, PLAIN))
     cost = own.step_time(times.batch, times.context) / plain.step_time(times.batch, times.context)
     return own.tokens_per_step(Label(MATH)) / cost

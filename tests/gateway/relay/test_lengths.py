@@ -109,7 +109,7 @@ async def test_clients_cannot_reach_the_plugins_route(serve, live):
 
 async def test_a_request_carries_its_workloads_acceptance_once_that_is_known(serve, live):
     gateway = await serve(live, routing=CAP)
-    await until(lambda: gateway.gateway.router.members["a"].live)  # from the second probe on
+    await until(lambda: gateway.gateway.router.engines["a"].live)  # from the second probe on
     for _ in range(5):
         await gateway.chat(vllm_xargs=FORGED)
     await gateway.chat(headers=TOOL_USE, stream=True)

@@ -9,7 +9,7 @@ import pytest
 
 from gateway.config import load_config
 from gateway.tuning.journal import TuningJournal
-from policies.planning.memory import Tried
+from policies.planning.evidence import Tried
 from policies.planning.tuner import Action, Decision
 from policies.settings import Setting
 from tests.support.gateways import policy, write_policy

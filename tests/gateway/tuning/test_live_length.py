@@ -11,8 +11,8 @@ from engines.emulator.server import emulate
 from gateway.config import load_config
 from gateway.tuning.journal import TuningJournal
 from gateway.tuning.pools import is_allowed
+from policies.planning.evidence import Memory
 from policies.planning.lengths import ADAPTIVE
-from policies.planning.memory import Memory
 from policies.planning.plans import Plan
 from policies.planning.running import advise
 from policies.planning.tuner import Limits, Tuner

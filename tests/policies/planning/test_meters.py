@@ -5,11 +5,9 @@ from msgspec.structs import replace
 
 from engines.simulator.profiles import profile
 from engines.simulator.simulation import Simulation
-from policies.planning.evidence import HORIZON
-from policies.planning.memory import Memory
+from policies.planning.evidence import HORIZON, Memory
 from policies.planning.meters import Meters
-from policies.requests import Source
-from policies.workloads import Label
+from policies.requests import Label, Source
 from tests.support.situations import DENSE, GEMMA, PLAIN, evidence, mtp
 
 
@@ -46,7 +44,7 @@ def test_one_slow_engine_is_not_held_against_its_setting():
     usual = found()[-1].step
     run.slots["engine-0"].model.slowdown = 3
     run.run(500)
-    assert run.router.members["engine-0"].warnings
+    assert run.router.engines["engine-0"].warnings
     assert found()[-1].step == pytest.approx(usual, rel=0.05)
 
 

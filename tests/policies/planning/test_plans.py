@@ -11,14 +11,14 @@ from engines.simulator.simulation import Simulation
 from engines.simulator.traffic import Conversations, Traffic
 from loadtests.tuning_best import Conditions
 from loadtests.tuning_runs import SimulatedTuner, candidates
+from policies.planning.evidence import Loads
 from policies.planning.forecasts import BATCHES, SLO
 from policies.planning.lengths import ADAPTIVE, SCHEDULE
-from policies.planning.memory import Loads
 from policies.planning.plans import Plan
 from policies.planning.running import advise
 from policies.planning.search import best_pool
+from policies.requests import Label
 from policies.settings import Setting
-from policies.workloads import Label
 from tests.support.situations import CONTEXT, DENSE, GEMMA, PLAIN, evidence, mtp, situation
 
 QWEN = "Qwen/Qwen3-8B"

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from policies.planning.evidence import FAILURES_LAST, Memory
 from policies.planning.forecasts import SLO
-from policies.planning.memory import FAILURES_LAST, Memory
 from policies.planning.plans import Plan
 from policies.planning.tuner import Action, Limits, Tuner
 from policies.settings import Setting

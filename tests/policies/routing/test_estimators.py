@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from math import exp, log
 from pathlib import Path
 from random import Random
@@ -8,9 +7,9 @@ import pytest
 
 from policies.estimation.acceptance import HORIZON, Mean, Means
 from policies.estimation.anomalies import CollapseWatch, Slowdown, Surprises
+from policies.estimation.engines import Engine
 from policies.estimation.load import Load
 from policies.estimation.step_times import StepTimes
-from policies.pool import Engine
 from policies.requests import Acceptance, Request, Scrape
 from policies.routing.router import Router
 from policies.settings import Setting
@@ -113,7 +112,7 @@ def test_a_collapse_shows_in_the_counters_and_one_bad_sample_is_none():
     ],
 )
 def test_wrong_gauges_leave_nothing_behind(wrong):
-    load = Load(Engine("a", "a", None), 0, 0.0)
+    load = Load()
     load.enter(Request("r", "m", "chat", prompt_tokens=100), 100, 0.0)
     for second in range(66):
         load.read(wrong if second < 6 else Scrape(1, 0, 0.001, 500_000, 100), second)
@@ -128,13 +127,13 @@ def test_the_last_releases_estimates_are_migrated_and_stored_again():
     engine = Engine("a", "Qwen/Qwen3-8B dflash-7 None {}", Setting("dflash", 7))
     second.load(json.loads(json.dumps(first.dump())))
     assert (len(second.estimates), len(second.traffic["Qwen/Qwen3-8B"].mix)) == (3, 4)
-    second.add(engine, 0.0)
-    second.add(replace(engine, name="b"), 0.0)
-    engine.elsewhere = 16
-    shown = second.describe(engine, ["code"], 0.0)
+    second.add(engine)
+    second.add(Engine("b", engine.identity, engine.setting))
+    engine.load.elsewhere = 16
+    shown = second.describe(engine, ["code"])
     # What that release showed for them:
     assert shown["step_time"] == pytest.approx(0.03784, rel=0.01)
     assert shown["prefill_time_per_token"] == pytest.approx(3.469e-5, rel=0.01)
     assert shown["workloads"]["code"]["tokens_per_step"] == pytest.approx(4.893, rel=0.02)
     assert shown["workloads"]["code"]["per_position"][0] == pytest.approx(0.8648, rel=0.001)
-    assert second.members["a"].fitter.times is not second.members["b"].fitter.times
+    assert second.engines["a"].fitter.times is not second.engines["b"].fitter.times

@@ -8,14 +8,13 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from policies.estimation.engines import Engine
 from policies.estimation.observations import Observation
-from policies.pool import Engine
-from policies.requests import Acceptance, Outcome, Request, Scrape, Source
+from policies.requests import Acceptance, Outcome, Request, Scrape, Source, Traits
 from policies.routing import affinity
+from policies.routing.balancing import Rule, allowed
 from policies.routing.router import EXPLAINED, MAX_IDENTITIES, POLICIES, Router
-from policies.routing.rules import Rule, allowed
 from policies.settings import Setting
-from policies.workloads import Traits
 
 PLAIN, SHORT, LONG = Setting(), Setting("ngram", 3), Setting("ngram", 8)
 CODE = Request("r", "m", "code", prompt_tokens=100)
@@ -29,7 +28,7 @@ class Bench:
         self.engines = [Engine(name, s.label, s) for name, s in zip("abcd", settings, strict=False)]
         self.now, self.ids = 0.0, count()
         for engine in self.engines:
-            self.router.add(engine, 0.0)
+            self.router.add(engine)
 
     def route(self, request=CODE):
         request = replace(request, id=str(next(self.ids)))
@@ -62,13 +61,13 @@ class Bench:
         return chosen
 
     def describe(self, index):
-        return self.router.describe(self.engines[index], ["code", "chat"], self.now)
+        return self.router.describe(self.engines[index], ["code", "chat"])
 
 
 def test_round_robin_takes_turns_and_least_load_counts_other_replicas():
     assert Bench(PLAIN, SHORT, LONG, policy="round_robin").send(9) == dict.fromkeys("abc", 3)
     bench = Bench(PLAIN, PLAIN, policy="least_load")
-    bench.engines[0].elsewhere = 6
+    bench.engines[0].load.elsewhere = 6
     assert Counter(bench.route().engine.name for _ in range(5)) == {"b": 5}
 
 
@@ -201,9 +200,9 @@ def test_a_replaced_engine_finishes_its_requests_and_teaches_its_successor_nothi
     bench.send(5)
     placement = bench.route()
     bench.engines = [Engine("a", "other", SHORT)]
-    bench.router.add(bench.engines[0], bench.now)
+    bench.router.add(bench.engines[0])
     bench.router.learn(bench.router.finish(placement, bench.answer(placement), 9.0), 9.0)
-    assert (placement.load.total, bench.router.members["a"].load.total) == (0, 0)
+    assert (placement.load.total, bench.router.engines["a"].load.total) == (0, 0)
     assert bench.describe(0)["workloads"]["code"]["tokens_per_step"] is None
 
 
@@ -276,7 +275,7 @@ def test_a_shared_system_prompt_does_not_pin_everyone_to_one_engine():
 
 def test_the_memory_of_prefixes_is_bounded_and_keeps_those_in_use(monkeypatch):
     monkeypatch.setattr(affinity, "GENERATION", 50)
-    memory, load = affinity.Affinity(), Bench(PLAIN).router.members["a"].load
+    memory, load = affinity.Affinity(), Bench(PLAIN).router.engines["a"].load
     for n in range(1000):
         memory.record(((-1, 100), (n, 200)), load)
     assert len(memory) <= 100
@@ -301,11 +300,11 @@ def test_replicas_with_one_stale_view_do_not_all_rush_to_the_idle_engine():
     for seed in range(8):
         bench = Bench(PLAIN, PLAIN, PLAIN, PLAIN, seed=seed, policy="least_load")
         for engine in bench.engines:
-            engine.elsewhere = 70
+            engine.load.elsewhere = 70
         for _ in range(40):
             bench.route()
             bench.now += 1
-        bench.engines[0].elsewhere = 40
+        bench.engines[0].load.elsewhere = 40
         chosen.update(bench.route().engine.name for _ in range(20))
     # Even shares of the 160 would be 62 and 33 each; without the allowance it takes all.
     assert chosen["a"] < 80
@@ -353,7 +352,7 @@ def test_a_damaged_dump_is_refused_and_changes_nothing():
 def test_estimates_of_settings_no_longer_run_are_bounded():
     router = Router(Random(0))
     for n in range(2 * MAX_IDENTITIES):
-        router.add(Engine("a", str(n), None), 0.0)
+        router.add(Engine("a", str(n), None))
     assert len(router.estimates) == MAX_IDENTITIES + 1
 
 

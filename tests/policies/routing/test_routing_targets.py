@@ -11,9 +11,8 @@ from engines.simulator.simulation import Simulation
 from engines.simulator.traffic import LabelledPrompt, Traffic
 from loadtests.routing import GOALS
 from loadtests.routing_cases import Case
-from policies.requests import Source
+from policies.requests import CHAT, CODE, WORKLOADS, Label, Source, Traits
 from policies.settings import Setting
-from policies.workloads import CHAT, CODE, WORKLOADS, Label, Traits
 
 GEMMA, QWEN = "google/gemma-4-26B-A4B-it", "Qwen/Qwen3-8B"
 MIXED = pools.mixed(GEMMA, 4)
@@ -26,7 +25,7 @@ def speed(policy, pool, **options):
 
 
 def describe(run, name):
-    return run.router.describe(run.slots[name].engine, WORKLOADS, run.now)
+    return run.router.describe(run.slots[name].engine, WORKLOADS)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ SCHEDULE = json.dumps({"num_speculative_tokens_per_batch_size": [[1, 16, 7], [17
 )
 def test_a_length_that_follows_the_load_is_tracked_and_is_no_ailment(setting, declared):
     run, warnings, found = Simulation(QWEN, [setting], declared=declared), [], []
-    run.every(1, lambda: warnings.extend(run.router.members["engine-0"].warnings))
+    run.every(1, lambda: warnings.extend(run.router.engines["engine-0"].warnings))
     for users in (12, 200, 12):
         run.set_users(users)
         run.run(500)

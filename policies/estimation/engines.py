@@ -1,4 +1,4 @@
-"""One engine in the router: it hands each observation and scrape to the estimator that needs it.
+"""The router's view of an engine: it hands each observation and scrape to the right estimator.
 
 Where replies count their steps and the draft length is fixed, steps a token are measured. Elsewhere
 they are inferred from time: a workload that takes longer than the step times predict takes more
@@ -24,7 +24,6 @@ from policies.estimation.estimates import Estimates
 from policies.estimation.fitting import Fitter
 from policies.estimation.load import Load
 from policies.estimation.observations import Observation
-from policies.pool import Engine
 from policies.requests import MAX_DRAFT_LENGTH, MAX_TOKENS, Scrape, Source
 from policies.settings import Setting
 
@@ -36,12 +35,17 @@ _MOST_NOMINAL = 4.0  # steps a token; drafting never makes a workload that much 
 _PULL = 0.02  # of nominal steps towards real ones, or their scale would wander without bound
 
 
-class Member:
-    def __init__(self, engine: Engine, estimates: Estimates, cache: int, now: float) -> None:
-        setting = engine.setting
-        self.engine = engine
-        self.load = Load(engine, cache, now)
-        self.adopt(estimates)
+class Engine:
+    """One run of one engine. A restart with another setting makes a new `Engine`."""
+
+    def __init__(
+        self, name: str, identity: str, setting: Setting | None, batch_limit: int | None = None
+    ) -> None:
+        self.name = name
+        self.identity = identity  # engines that share it share estimates
+        self.setting = setting  # None where the policy file declares none
+        self.load = Load(batch_limit)
+        self.adopt(Estimates())  # until the router has it
         self.plain = setting is not None and not setting.speculates
         self.live = setting is not None and setting.live  # it runs draftgate's plugin
         self.mean_length = Mean()  # as the plugin reports it
@@ -52,7 +56,7 @@ class Member:
         self.source: Source | None = None
         self.counters = Positions()  # from /metrics, all workloads together
 
-        self.draw = crc32(engine.identity.encode(errors="replace"))  # picks its random numbers
+        self.draw = crc32(identity.encode(errors="replace"))  # picks its random numbers
         self.routed_at = 0  # in requests to the pool, as are the values of `tried_at`
         self.tried_at: dict[tuple[str, int], int] = {}  # by workload and traits
 
@@ -67,8 +71,8 @@ class Member:
 
     def adopt(self, estimates: Estimates) -> None:
         self.estimates = estimates
-        self.fitter = Fitter(self.engine.name, estimates)
-        self.twin: Member = self  # an equal engine, whose step times it is priced by
+        self.fitter = Fitter(self.name, estimates)
+        self.twin: Engine = self  # an equal engine, whose step times it is priced by
 
     @property
     def counts_steps(self) -> bool:
@@ -112,13 +116,13 @@ class Member:
 
     def obeys(self, cap: int) -> bool:
         """Whether a request can be held to this draft length here."""
-        setting = self.engine.setting
+        setting = self.setting
         return self.live or self.plain or (setting is not None and 0 < setting.length <= cap)
 
-    def find_twin(self, members: Iterable["Member"]) -> None:
+    def find_twin(self, engines: Iterable["Engine"]) -> None:
         """Equal engines are priced by one line, or errors in their slopes would unbalance them."""
         if own := self.fitter.measured:
-            for other in members:
+            for other in engines:
                 times = other.estimates is self.estimates and other.fitter.measured
                 alike = times and other.watch.collapsed == self.watch.collapsed
                 if other is self or (times and alike and own.resembles(times)):
@@ -149,7 +153,7 @@ class Member:
         self.load.read(scrape, now)
         self._read_length(scrape)
         counts, generated = scrape.acceptance, scrape.generated
-        if self.engine.setting is None and generated:
+        if self.setting is None and generated:
             self.plain = counts is None and not self.estimates.first_token.overall.weight
         if not (counts and counts.is_plausible and counts.accepted < generated <= MAX_TOKENS):
             return
@@ -177,7 +181,7 @@ class Member:
         self._itemised.add(counts is not None, 1.0, _RECENT)
         if seen.steps:
             self._real.add(seen.steps / decoded, answer_weight(decoded), _RECENT)
-        if self.engine.setting is None:
+        if self.setting is None:
             self._lengths.judge(seen)
         if not counts or not counts.drafts:
             return
