@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 
 from gateway.access import Access
 from gateway.capture.recorder import Recorder
+from gateway.cluster.state.files import StateFile
 from gateway.cluster.state.sharing import Sharing
 from gateway.cluster.workers.channel import WorkerStatus
 from gateway.cluster.workers.lead import Workers
@@ -18,6 +19,7 @@ from gateway.pool.discovery import Discovery
 from gateway.pool.endpoints import Endpoint
 from gateway.pool.fleet import Fleet
 from gateway.pool.launcher import Launcher
+from gateway.pool.rollouts import STORED_VERSION, from_stored
 from gateway.relay.calls import Call
 from gateway.relay.decoding import Decoder
 from gateway.relay.dispatch import Dispatcher
@@ -48,7 +50,9 @@ class Gateway:
         self.router = router = Router(random.Random())
         self.fleet = fleet = Fleet(router, warn)
         self.discovery = Discovery(self._refresh_pool)
-        self.launcher = launcher = Launcher(fleet, self._refresh_pool, warn)
+        path = config.state_directory / "launches.json"
+        good = StateFile(path, STORED_VERSION, from_stored, warn)
+        self.launcher = launcher = Launcher(fleet, self._refresh_pool, warn, good.read, good.write)
 
         self.sharing = sharing = Sharing(config, leads, fleet, router, access, warn)
         self.workers = workers = Workers(

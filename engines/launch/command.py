@@ -99,16 +99,16 @@ class Launch:
     def display(self) -> str:
         """A line for a shell, with values that look like secrets hidden."""
         words = [
-            f"{name}={'***' if _looks_secret(name) else shlex.quote(value)}"
+            f"{name}={'***' if looks_secret(name) else shlex.quote(value)}"
             for name, value in self._own_environment().items()
         ]
         argv = self.argv(self.port or "PORT")
         for before, word in zip(["", *argv], argv, strict=False):
             flag, equals, _ = word.partition("=")
-            if equals and _looks_secret(flag):
+            if equals and looks_secret(flag):
                 words.append(f"{flag}=***")
             else:
-                hidden = before.startswith("--") and "=" not in before and _looks_secret(before)
+                hidden = before.startswith("--") and "=" not in before and looks_secret(before)
                 words.append("***" if hidden else shlex.quote(word))
         return " ".join(words)
 
@@ -163,7 +163,7 @@ def with_plugin(
     return config | {SCHEDULE_KEY: plan.schedule}, (*install.FLAGS, *plan.flags)
 
 
-def _looks_secret(name: str) -> bool:
+def looks_secret(name: str) -> bool:
     return (
         full_name(name.replace("_", "-")).upper().endswith(("TOKEN", "KEY", "SECRET", "PASSWORD"))
     )

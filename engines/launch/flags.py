@@ -18,7 +18,12 @@ Flags = dict[str, list[str]]  # by full name, the words that follow its last use
 
 MAX_CONFIG_BYTES = 1 << 20
 
-_SPECULATION = ("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens")
+_SPEC_KEYS = {
+    "--spec-method": "method",
+    "--spec-model": "model",
+    "--spec-tokens": "num_speculative_tokens",
+}
+SPECULATION = ("--speculative-config", *_SPEC_KEYS)
 _UNREACHABLE = (
     *("--uds", "--ssl-keyfile", "--ssl-certfile", "--grpc", "--headless"),
     *("--data-parallel-multi-port-external-lb", "--help"),
@@ -29,8 +34,7 @@ _OWN = {
     "--host": "launched engines listen on 127.0.0.1",
     "--port": "use the engine's `port` key",
     "--api-key": "use the engine's `api_key` key",
-} | dict.fromkeys(_SPECULATION, "use the engine's `speculative` key")
-_OVERRIDDEN = ("--model", "--host", "--port")  # harmless in a file: the command line wins
+}
 
 _ALIASES = {
     "-q": "--quantization",
@@ -61,7 +65,9 @@ _ALSO_READ = """
     --kv-transfer-config --max-num-active-seqs --scheduler-cls --enforce-eager
 """
 # Every flag that draftgate reads. Only these are recognized when abbreviated.
-KNOWN = frozenset([*_OWN, *_UNREACHABLE, *_ALIASES, *_ALIASES.values(), *_ALSO_READ.split()])
+KNOWN = frozenset(
+    [*_OWN, *SPECULATION, *_UNREACHABLE, *_ALIASES, *_ALIASES.values(), *_ALSO_READ.split()]
+)
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.S)
 # YAML's folding leaves a space, not a line break, after a shell's backslash.
@@ -81,7 +87,12 @@ def parse(args: Sequence[str], config_file: str = "") -> Flags:
     for spelled, values in uses([*_words_of(config_file), *args]):
         flag, *keys = spelled.split(".")
         if keys:
-            dotted.setdefault(flag, {})[".".join(keys)] = _json_or_text(" ".join(values))
+            holder = dotted.setdefault(flag, {})
+            for key in keys[:-1]:
+                if type(holder.get(key)) is not dict:
+                    holder[key] = {}
+                holder = holder[key]
+            holder[keys[-1]] = _json_or_text(" ".join(values))
         elif flag.startswith("--no-"):
             flags.pop(full_name(flag.replace("no-", "", 1)), None)
         else:
@@ -114,6 +125,28 @@ def member(flags: Flags, flag: str, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
 
 
+def speculation(flags: Flags) -> dict[str, Any]:
+    """The speculative config that vLLM would make of them. Raises ValueError."""
+    config = _json_or_text(text(flags, "--speculative-config") or "{}")
+    if config in (None, "None"):
+        config = {}
+    if not isinstance(config, dict):
+        raise ValueError("--speculative-config takes a JSON object; put it in single quotes")
+    config = {key.replace("-", "_"): value for key, value in config.items()}
+    for flag in flags.keys() & _SPEC_KEYS.keys():
+        if (key := _SPEC_KEYS[flag]) in config:
+            raise ValueError(f"{flag} and the speculative config both set `{key}`; keep one")
+        config[key] = text(flags, flag)
+    return config
+
+
+def file_without(config_file: str, flags: Collection[str]) -> str:
+    """The text of a `--config` file without these flags."""
+    keys = yaml.safe_load(config_file) or {}
+    kept = {key: value for key, value in keys.items() if without([f"--{key}"], flags)}
+    return config_file if kept == keys else yaml.safe_dump(kept, sort_keys=False)
+
+
 def without(args: Sequence[str], flags: Collection[str]) -> list[str]:
     kept, dropping = [], False
     for word in args:
@@ -144,7 +177,7 @@ def check(args: Sequence[str]) -> None:
     _refuse(parse(args))
 
 
-def read_config_file(args: Sequence[str]) -> str:
+def read_config_file(args: Sequence[str], missing_ok: bool = False) -> str:
     """The text of the file that `--config` names, if any. Raises ValueError."""
     named = [values for flag, values in uses(args) if full_name(flag) == "--config"]
     if not named:
@@ -161,8 +194,10 @@ def read_config_file(args: Sequence[str]) -> str:
         contents = data.decode()  # as vLLM reads it
         if not isinstance(yaml.safe_load(contents), dict):
             raise ValueError("expected keys and values, like `max-num-seqs: 64`")
-        _refuse(parse((), contents).keys() - _OVERRIDDEN)
+        _refuse(parse((), contents).keys() - _OWN.keys())  # `Launch` sees to those
     except OSError as error:
+        if missing_ok and isinstance(error, FileNotFoundError):
+            return ""
         fix = "vLLM looks for it from the working directory, and draftgate must read it too"
         raise ValueError(f"--config {path}: {error.strerror}; {fix}") from None
     except (yaml.YAMLError, UnicodeError, RecursionError, TypeError):

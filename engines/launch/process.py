@@ -181,7 +181,7 @@ def _write_plugin(launch: Launch) -> None:
 
 
 def _with_config_as_read(launch: Launch) -> Launch:
-    """If its `--config` file has changed since the launch was made, give vLLM a copy of the old."""
+    """If its `--config` file has changed since, or sets speculation, vLLM gets a copy."""
     with contextlib.suppress(ValueError):
         if not launch.config_file or read_config_file(launch.args) == launch.config_file:
             return launch

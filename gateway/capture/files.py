@@ -8,7 +8,6 @@ expires. Everything here blocks, so none of it may run on the event loop.
 import contextlib
 import errno
 import fcntl
-import math
 import os
 import re
 import secrets
@@ -38,7 +37,11 @@ class SteadyClock:
 
     def __init__(self) -> None:
         self._offset = self._latest = time.time() - time.monotonic()
-        self._jumped = -math.inf
+        self._jumped = time.monotonic()  # for all it knows, just before the start
+
+    @property
+    def settled(self) -> bool:
+        return time.monotonic() - self._jumped >= _JUMP_LASTS
 
     def now(self) -> float:
         elapsed = time.monotonic()
@@ -46,7 +49,7 @@ class SteadyClock:
         if abs(offset - self._latest) > _JUMP:
             self._jumped = elapsed
         self._latest = offset
-        if elapsed - self._jumped >= _JUMP_LASTS:
+        if self.settled:
             self._offset = offset
         return elapsed + self._offset
 
@@ -61,14 +64,17 @@ class Files:
         self._current: Path | None = None
         self._begun = 0.0
 
-    def write(self, lines: Sequence[bytes], now: float) -> None:
-        """Delete what is too old or too much, and add `lines`. Raises OSError."""
+    def write(self, lines: Sequence[bytes], now: float, settled: bool = True) -> None:
+        """Delete what is too old or too much, and add `lines`. Raises OSError.
+
+        Unless the clock has `settled`, only the time that the files themselves vouch for counts.
+        """
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._turn():
-            self._prune(0, now)
+            self._prune(0, now, settled)
             self._require_room(sum(map(len, lines)))
             for batch in _batches(lines, self.config.max_size // _PARTS):
-                self._prune(len(batch), now)
+                self._prune(len(batch), now, settled)
                 self._append(batch, now)
 
     @contextlib.contextmanager
@@ -82,13 +88,17 @@ class Files:
         finally:
             os.close(folder)
 
-    def _prune(self, coming: int, now: float) -> None:
-        expired = _stamp(max(now - self._retention, 0))
-        files = []
+    def _prune(self, coming: int, now: float, settled: bool) -> None:
+        files, written = [], []
         for path in sorted(self.directory.iterdir()):
             if named := _NAME.fullmatch(path.name):
                 with contextlib.suppress(FileNotFoundError):
-                    files.append((path, named[1], path.stat().st_size))
+                    status = path.stat()
+                    files.append((path, named[1], status.st_size))
+                    written.append(status.st_mtime + _JUMP_LASTS)
+        if not settled:  # the last hour's files may have been written by the same wrong clock
+            now = max((each for each in written if each < now), default=now)
+        expired = _stamp(max(now - self._retention, 0))
         self.size = sum(size for _, _, size in files)
         for path, begun, size in files:
             if begun > expired and self.size + coming <= self.config.max_size:

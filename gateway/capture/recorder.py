@@ -26,7 +26,7 @@ from policies.requests import Outcome, Request
 from policies.settings import Setting
 
 OPT_OUT = "x-draftgate-capture"
-MAX_BODY = 4 << 20  # bytes; about a million tokens
+MAX_BODY = 8 << 20  # bytes; about two million tokens
 MAX_BACKLOG = 64 << 20  # bytes that may wait for the disk
 INTERVAL = 0.25  # seconds between writes
 PAUSE = 10.0  # seconds without capture after a failure
@@ -154,7 +154,7 @@ class Recorder:
         self._next_look = time.monotonic() + _IDLE_INTERVAL
         loop = asyncio.get_running_loop()
         try:
-            counts = await loop.run_in_executor(thread, _write, files, batch, self._clock.now())
+            counts = await loop.run_in_executor(thread, _write, files, batch, self._clock)
         except OSError as error:
             self.counts += Counter(not_written=len(batch))
             if files is self._files:
@@ -185,11 +185,11 @@ def _fitness(body: bytes) -> tuple[str | None, bool]:
     return None if can_tap(fields) else "unsupported", bool(fields.get(ASK))
 
 
-def _write(files: Files, batch: list[_Finished], now: float) -> Counter[str]:
+def _write(files: Files, batch: list[_Finished], clock: SteadyClock) -> Counter[str]:
     """Runs in the thread. Counts what became of the calls."""
     lines = [line for each in batch if (line := _line(each))]
     fitting = [line for line in lines if len(line) <= files.config.max_size]
-    files.write(fitting, now)
+    files.write(fitting, clock.now(), clock.settled)
     return Counter(
         captured=len(fitting),
         not_written=len(lines) - len(fitting),

@@ -230,7 +230,8 @@ def _words(text: str, flag: str) -> tuple[str, ...]:
         words = tuple(flags.split(text))
         if flag == "--vllm-args":
             flags.check(words)
-            flags.read_config_file(words)
+            if flags.speculation(flags.parse(words, flags.read_config_file(words))):
+                raise UsageError(f"{flag}: draftgate sets the speculative config itself")
         elif own := [each for each in flags.parse(words) if each in OWN_FLAGS]:
             raise UsageError(f"draftgate sets {own[0]} itself; see `draftgate train --help`")
         return words

@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -117,7 +118,7 @@ class Arguments(Section):
     @model_validator(mode="after")
     def _read_config_file(self) -> Self:
         try:
-            self._config_file = flags.read_config_file(self.args)
+            self._config_file = flags.read_config_file(self.args, missing_ok=True)
         except ValueError as error:
             raise Mistake(str(error), "args") from None
         return self
@@ -190,16 +191,38 @@ class EngineConfig(Arguments):
             raise Mistake("discovery needs a `url` whose host name lists the engines", "discover")
         return self
 
-    @model_validator(mode="after")
-    def _has_a_length_to_change(self) -> Self:
-        setting = self.setting
+    def completed(self, common: LaunchConfig) -> Self:
+        """With the `speculative` that vLLM's own flags give it. Raises Mistake."""
+        engine = self
+        args, file = common.args + self.args, self.config_file or common.config_file
+        if not self.url and flags.parse(args, file).keys() & flags.SPECULATION:
+            engine = self.model_copy(update={"speculative": self._speculation(args, file)})
+        setting = engine.setting
         if self.live_length and setting and not 0 < setting.length <= MAX_LIVE_LENGTH:
             message = (
                 "this needs `speculative`, with the longest draft length, up to "
                 f"{MAX_LIVE_LENGTH}, as its `num_speculative_tokens`"
             )
             raise Mistake(message, "live_length")
-        return self
+        return engine
+
+    def _speculation(self, args: tuple[str, ...], file: str) -> Speculative | None:
+        """As on a command line that starts with the `speculative` key."""
+        if self.speculative:
+            if "--speculative-config" in flags.parse(args):
+                raise Mistake("`args` has a --speculative-config too; keep one", "speculative")
+            own = self.speculative.model_dump(exclude_none=True)
+            args = ("--speculative-config", json.dumps(own), *args)
+        try:
+            config = flags.speculation(flags.parse(args, file))
+            return Speculative.model_validate(config) if config else None
+        except ValidationError as error:
+            first = error.errors()[0]
+            about = "".join(f"`{key}`: " for key in first["loc"])
+            cause = first.get("ctx", {}).get("error", first["msg"])
+            raise Mistake(f"in its speculation flags, {about}{cause}", "args") from None
+        except ValueError as error:
+            raise Mistake(str(error), "args") from None
 
     @property
     def setting(self) -> Setting | None:
@@ -211,17 +234,20 @@ class EngineConfig(Arguments):
     def to_launch(self, common: LaunchConfig, logs: Path, api_key: str | None = None) -> Launch:
         assert self.model is not None and self.setting is not None
         batch = ("--max-num-seqs", str(self.max_num_seqs)) if self.max_num_seqs else ()
+        file = self.config_file or common.config_file
+        keys_in_file = flags.parse((), file).get("--api-key")  # vLLM prefers them to its variable
+        # `setting` stands for the speculation flags, so that the tuner and the sweep can change it.
         return Launch(
             name=self.name,
             model=self.model,
             log=logs / f"{self.name}.log",
             setting=self.setting,
             command=common.command,
-            args=common.args + self.args + batch,
+            args=(*flags.without(common.args + self.args, flags.SPECULATION), *batch),
             env=common.env | self.env,
             gpus=self.gpus,
             port=self.port,
-            api_key=api_key,
+            api_key=keys_in_file[0] if keys_in_file else api_key,
             startup_timeout=common.startup_timeout,
-            config_file=self.config_file or common.config_file,
+            config_file=flags.file_without(file, flags.SPECULATION),
         )

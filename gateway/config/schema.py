@@ -7,7 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from engines.launch.command import Launch, LengthGoal
@@ -52,8 +60,8 @@ class Config(BaseSettings):
     )
 
     version: int
-    engines: Annotated[tuple[EngineConfig, ...], Field(max_length=MAX_ENGINES)]
     launch: LaunchConfig = LaunchConfig()
+    engines: Annotated[tuple[EngineConfig, ...], Field(max_length=MAX_ENGINES)]
     server: ServerConfig = ServerConfig()
     routing: RoutingConfig = RoutingConfig()
     classifier: ClassifierConfig = ClassifierConfig()
@@ -78,6 +86,17 @@ class Config(BaseSettings):
         if version != VERSION:
             raise ValueError(f"this draftgate reads version {VERSION}; write `version: {VERSION}`")
         return version
+
+    @field_validator("engines")
+    @classmethod
+    def _complete(cls, engines: Iterable[EngineConfig], info: ValidationInfo) -> Any:
+        completed = []
+        for index, engine in enumerate(engines):
+            try:
+                completed.append(engine.completed(info.data.get("launch", LaunchConfig())))
+            except Mistake as mistake:
+                raise Mistake(str(mistake), index, *mistake.key) from None
+        return tuple(completed)
 
     @model_validator(mode="after")
     def _engines_differ(self) -> Self:

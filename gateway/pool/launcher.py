@@ -2,7 +2,8 @@
 
 An edit reaches one engine at a time. The first engine with it is on probation: no other gets it
 until that one has served for a while. An engine that fails with an edit returns to its last good
-launch, and the edit is kept from the others for as long as it stays in the file.
+launch, and the edit is kept from the others for as long as it stays in the file. The last good
+launches are stored, so all this also holds for an edit that the gateway starts with.
 
 `_advance` takes one step towards the file, and waits for no engine to load. So a newer edit takes
 effect at once, even on an engine that hangs.
@@ -22,7 +23,7 @@ from gateway.config import Config
 from gateway.errors import Warn
 from gateway.pool.endpoints import Endpoint, launched_endpoint
 from gateway.pool.fleet import Fleet
-from gateway.pool.rollouts import Launches, Rejection, Rollout, plan
+from gateway.pool.rollouts import Launches, Rejection, Rollout, plan, to_stored, with_secrets
 from gateway.tasks import background
 
 DRAIN_TIMEOUT = 600.0  # seconds that a restart waits for an engine's last request
@@ -36,11 +37,21 @@ _POLL = 0.1  # seconds
 
 
 class Launcher:
-    def __init__(self, fleet: Fleet, on_change: Callable[[], None], warn: Warn) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        on_change: Callable[[], None],
+        warn: Warn,
+        recall: Callable[[], Launches | None],
+        store: Callable[[object], object],
+    ) -> None:
+        """`recall` and `store` keep the last good launches on disk."""
         self.supervisors: dict[str, Supervisor] = {}
         self.declared: dict[str, Launch] = {}  # as in the file, whatever the tuner has changed
         self.as_tuned: Callable[[Launch], Launch] = lambda launch: launch
         self._fleet, self._on_change, self._warn = fleet, on_change, warn
+        self._recall, self._store = recall, store
+        self._good: Launches = {}  # as last stored
         self._wanted: Launches = {}
         self._probation = self._wedge_timeout = 0.0  # seconds
         self._goal = LengthGoal()
@@ -64,8 +75,11 @@ class Launcher:
 
     async def run(self) -> None:
         async with background(self._watch, self._tell_goals):
+            if self._wanted and not self.declared:
+                await self._resume()
             while True:
                 await self._advance()
+                await self._store_good()
                 await asyncio.sleep(_POLL)
 
     async def close(self) -> None:
@@ -131,8 +145,7 @@ class Launcher:
         for names, reason in latest.items():
             yield (
                 f"A change in the policy file was undone: {reason}. Engine {names} is back on its "
-                "last good launch, and no other engine gets the change. Correct the file before "
-                "the gateway next starts."
+                "last good launch, and no other engine gets the change. Correct the file."
             )
         for rollout in self._on_probation():
             for each in rollout.started:
@@ -143,6 +156,25 @@ class Launcher:
                     )
         for each in self.supervisors.values():
             yield from each.warnings
+
+    async def _resume(self) -> None:
+        """Start the engines that the file changes from their stored launches, each on probation."""
+        self._good = with_secrets(self._recall() or {}, self._wanted)
+        for rollout in plan(self._good, self._wanted):
+            if rollout.before and rollout.after:
+                await self._swap({}, rollout.after)
+                self._follow(rollout.before, rollout.after, 0.0)
+
+    async def _store_good(self) -> None:
+        good = {name: each for name, each in self._good.items() if name in self.declared}
+        started = [name for name, each in self.supervisors.items() if each.starts]
+        good |= {name: self.declared[name] for name in started}
+        for rollout in self._on_probation():
+            good = {name: each for name, each in good.items() if name not in rollout.after}
+            good |= rollout.before
+        if good and good != self._good:
+            self._good = good
+            await asyncio.to_thread(self._store, to_stored(good))
 
     async def _advance(self) -> None:
         for rollout in self._rollouts:
@@ -193,9 +225,11 @@ class Launcher:
                 good |= earlier.before
         await self._swap(running, rollout.after)
         if good and rollout.after and good != rollout.after:
-            engines = [self.supervisors[name] for name in rollout.after]
-            started = {each: each.launch.setting for each in engines}
-            self._rollouts.append(Rollout(good, rollout.after, started, load_time))
+            self._follow(good, rollout.after, load_time)
+
+    def _follow(self, good: Launches, new: Launches, load_time: float) -> None:
+        started = {self.supervisors[name]: self.supervisors[name].launch.setting for name in new}
+        self._rollouts.append(Rollout(good, new, started, load_time))
 
     async def _swap(self, old: Launches, new: Launches) -> None:
         async with self._drained(list(old)):

@@ -6,13 +6,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 
-from engines.launch.command import Launch
+from pydantic import TypeAdapter, ValidationError
+
+from engines.launch.command import Launch, looks_secret
 from engines.launch.flags import uses
 from engines.launch.supervisor import Supervisor
 from policies.settings import Setting
 
 Launches = Mapping[str, Launch]  # by name
 Edit = frozenset[tuple[str, str]]  # each flag, variable or key that changed, with its new value
+
+STORED_VERSION = 1
+_STORED = TypeAdapter(dict[str, Launch])
 
 
 @dataclass(eq=False)
@@ -100,3 +105,33 @@ def _values(launches: Launches) -> set[tuple[str, str]]:
         pairs = [*keys.items(), *uses(launch.args), *launch.env.items()]
         values |= {(key, repr(value)) for key, value in pairs}
     return values
+
+
+def to_stored(launches: Launches) -> object:
+    """As JSON's values, without keys and without the variables that look like secrets."""
+    bare = {
+        name: dataclasses.replace(each, api_key=None, env=_variables(each, secret=False))
+        for name, each in launches.items()
+    }
+    return _STORED.dump_python(bare, mode="json")
+
+
+def from_stored(data: object) -> Launches:
+    try:
+        return _STORED.validate_python(data)
+    except ValidationError:  # which would quote the file
+        raise ValueError("it does not hold launches") from None
+
+
+def with_secrets(stored: Launches, wanted: Launches) -> Launches:
+    """Gives stored launches the secrets that the policy file has now."""
+    whole = {}
+    for name, each in stored.items():
+        now = wanted.get(name) or next(iter(wanted.values()))
+        env = {**each.env, **_variables(now, secret=True)}
+        whole[name] = dataclasses.replace(each, api_key=now.api_key, env=env)
+    return whole
+
+
+def _variables(launch: Launch, secret: bool) -> dict[str, str]:
+    return {name: value for name, value in launch.env.items() if looks_secret(name) == secret}

@@ -1,12 +1,13 @@
 """Checks a speculative config's method and keys, and the kernels that an engine asks for."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from engines.launch.catalog import BLOCK_METHODS, DRAFT_ATTENTION
 from engines.launch.command import Launch
 from engines.launch.flags import member, text
 from engines.launch.preflight import ERROR, NOTE, WARNING, Finding, nearest
-from engines.launch.preflight.machine import Installation
+from engines.launch.preflight.machine import Installation, is_simulated, runs_vllm
 from policies.settings import INFERRED, Setting
 
 # From config/speculative.py of vLLM 0.32 and 0.35, for a machine without vLLM.
@@ -75,6 +76,16 @@ def _check_method(engine: str, setting: Setting, vllm: Installation | None) -> I
     else:
         message = f"{method!r} is no method of vLLM 0.35; it needs a plugin or a later version"
         yield Finding(WARNING, engine, at, message)
+
+
+def check_config_file(launch: Launch) -> Iterator[Finding]:
+    if (path := text(launch.flags, "--config")) and not launch.config_file:
+        if runs_vllm(launch) or is_simulated(launch):
+            level, advice = ERROR, "vLLM looks for it from the working directory"
+        else:
+            level, advice = WARNING, "`launch.command` may see it, but its flags go unchecked"
+        message = f"--config {Path(path).absolute()}: no such file; {advice}"
+        yield Finding(level, launch.name, ("args", "--config"), message)
 
 
 def check_backends(launch: Launch) -> Iterator[Finding]:

@@ -47,6 +47,7 @@ def _check_launches(launches: list[Launch], machine: Machine, online: bool) -> I
     for launch in launches:
         vllm = find_installation(launch)
         yield from options.check_names(launch.name, launch.setting, vllm)
+        yield from options.check_config_file(launch)
         yield from devices.check_engine(launch, machine)
         if machine.rocm:
             yield from options.check_backends(launch)

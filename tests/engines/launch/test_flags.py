@@ -1,9 +1,12 @@
 """vLLM's flags in a policy file. tests/real/test_recipes.py holds them against vLLM's parser."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from engines.launch.preflight.options import check_config_file
 from gateway.config import load_config
 from gateway.errors import UsageError
 
@@ -34,13 +37,6 @@ def test_arguments_pasted_over_several_lines_read_as_one_line(launch, style, end
 @pytest.mark.parametrize(
     ("args", "file", "message"),
     [
-        ("-sc '{}'", "", "`speculative` key"),
-        ("-sc.method=ngram", "", "`speculative` key"),
-        ("--spec-model org/drafter", "", "`speculative` key"),
-        ("--spec_tok 3", "", "`speculative` key"),
-        ("--speculative_config.method mtp", "", "`speculative` key"),
-        ("--config vllm.yaml", "speculative_config: {method: mtp}", "`speculative` key"),
-        ("--config vllm.yaml", "api-key: k", "`api_key` key"),
         ("--model other", "", "`model` key"),
         ("--por=9", "", "`port` key"),
         ("--uds /tmp/socket", "", "plain HTTP"),
@@ -50,7 +46,6 @@ def test_arguments_pasted_over_several_lines_read_as_one_line(launch, style, end
         ("--spec 3", "", "could mean"),
         ("--config=vllm.yaml", "", "written as `--config FILE`"),
         ("--conf vllm.yaml", "", "written as `--config FILE`"),
-        ("--config absent.yaml", "", "No such file"),
         ("--config vllm.yaml", "[", "not valid YAML"),
         ("--config vllm.yaml", "", "expected keys and values"),
         ("vllm serve m --dtype half", "", "start with a flag"),
@@ -98,3 +93,60 @@ def test_the_batch_limit_counts_every_rank_behind_the_port(launch, args, file, m
 
 def test_an_abbreviated_secret_is_hidden_too(launch):
     assert "hf_abc" not in launch("--hf_tok hf_abc").display()
+
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+
+
+@pytest.mark.parametrize(
+    ("args", "file", "more"),
+    [
+        (f"|\n    -sc '{json.dumps(NGRAM)}' --dtype half", "", ""),
+        ("-sc.method=ngram --dtype half -sc.num-speculative-tokens 3", "", ""),
+        ("--speculative_config.method ngram --dtype half --spec_tok 3", "", ""),
+        ("--spec-tokens=3 --dtype half", "", ", speculative: ngram, live_length: true"),
+        ("--dtype half", "", ", args: --spec-method ngram --spec-tokens 3"),
+        ("--config vllm.yaml", f"speculative_config: {NGRAM}\ndtype: half", ""),
+        ("--config vllm.yaml", "spec-method: ngram\ndtype: half\nspec_tokens: 3", ""),
+        ("--config vllm.yaml --dtype half", "speculative-config: {}", f", speculative: {NGRAM}"),
+    ],
+)
+def test_speculation_in_any_spelling_is_the_engines_setting(launch, args, file, more):
+    found = launch(args, file, more)
+    assert found.setting.to_config() == NGRAM
+    assert found.flags.keys() - {"--config"} == {"--dtype"}  # so another setting replaces it whole
+
+
+def test_a_drafter_and_nested_keys_are_understood(launch):
+    setting = launch("--spec-model org/drafter -sc.draft_load_config.load_format=auto").setting
+    assert setting.to_config() == {
+        "model": "org/drafter",
+        "draft_load_config": {"load_format": "auto"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("args", "more", "message"),
+    [
+        ("-sc.method mtp", ", speculative: ngram", "keep one"),
+        ("--spec-method mtp", ", speculative: ngram", "both set `method`"),
+        ("-sc ngram", "", "takes a JSON object"),
+        ("--spec-tokens 3", "", "add a `method`"),
+        ("--spec-model x --spec-tokens many", "", "`num_speculative_tokens`: .*integer"),
+        ("--spec-method mtp", ", live_length: true", "longest draft length"),
+    ],
+)
+def test_speculation_that_vllm_would_not_take_is_refused(launch, args, more, message):
+    with pytest.raises(UsageError, match=rf"policy\.yaml:2: engines\[0\].*{message}"):
+        launch(args, "", more)
+
+
+def test_the_key_in_a_config_file_is_the_one_that_the_gateway_sends(launch):
+    assert launch("--config vllm.yaml", "api_key: [sk-one, sk-two]").api_key == "sk-one"
+
+
+def test_a_missing_config_file_is_an_error_unless_a_container_may_have_it(launch):
+    found = launch("--config absent.yaml")
+    inside = replace(found, command=("docker", "run", "vllm"))
+    levels = [finding.level for each in (found, inside) for finding in check_config_file(each)]
+    assert levels == ["error", "warning"]

@@ -1,5 +1,6 @@
 """The capture directory keeps within its size and its time, however many write to it."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -56,6 +57,23 @@ def test_a_clock_that_is_briefly_wrong_deletes_nothing(tmp_path, monkeypatch, ju
     for at.elapsed in (4000, 7600):
         files.write([], clock.now())
     assert captured(tmp_path) == []
+
+
+def test_a_start_with_a_wrong_clock_deletes_nothing_for_an_hour(tmp_path, monkeypatch):
+    def run(start, minutes, number):
+        at = SimpleNamespace(elapsed=0)
+        fake = SimpleNamespace(monotonic=lambda: at.elapsed, time=lambda: start + at.elapsed)
+        monkeypatch.setattr(module, "time", fake)
+        files, clock = writer(tmp_path, retention_days=2), SteadyClock()
+        for at.elapsed, lines in ((0, [line(number)]), (minutes * 60, [])):
+            files.write(lines, clock.now(), clock.settled)
+            os.utime(files._current, (start, start))
+        return captured(tmp_path)
+
+    run(NOW, 1, 0)
+    run(NOW + 400 * DAY, 20, 1)
+    assert run(NOW + 400 * DAY + 1800, 20, 2) == [0, 1, 2]  # nor does its successor
+    assert run(NOW + 400 * DAY + 3000, 61, 3) == [1, 2, 3]
 
 
 def test_other_files_in_the_folder_are_never_deleted(tmp_path):

@@ -200,6 +200,29 @@ async def test_the_last_good_launch_includes_its_config_file(pool):
     assert log.with_suffix(".config.yaml").read_text() == "dtype: half"
 
 
+async def test_the_last_good_launch_outlasts_the_gateway_but_its_secrets_do_not(pool):
+    def sections(key):
+        return {"state": {"directory": str(pool.folder)}, "auth": {"engine_key": key}}
+
+    stored = pool.folder / "launches.json"
+    await pool.start(args="--dtype half", env={"HF_TOKEN": "hf-old"}, sections=sections("sk-old"))
+    await until(lambda: stored.exists() and len(json.loads(stored.read_text())["data"]) == 2)
+    await pool.stack.aclose()
+    assert "-old" not in stored.read_text()
+
+    await pool.start(args="--fail", env={"HF_TOKEN": "hf-new"}, sections=sections("sk-new"))
+    await pool.undone()
+    await pool.stays()
+    for each in pool.launcher.declared.values():
+        assert (each.args, each.api_key) == (("--dtype", "half"), "sk-new")
+        assert each.env == {"HF_TOKEN": "hf-new"}
+    assert "--fail" not in stored.read_text()
+
+    pool.edit(args="--dtype auto", sections=sections("sk-new"))
+    await pool.applied()
+    await until(lambda: stored.read_text().count('"auto"') == 2)
+
+
 async def test_a_wedged_engine_is_restarted(pool, monkeypatch):
     monkeypatch.setattr(process, "STOP_TIMEOUT", 0.1)
     limits = {"limits": {"probe_interval": 0.05, "stall_timeout": 0.3}}
