@@ -17,6 +17,7 @@ MAX_PREFIXES = 32
 
 _BYTES_PER_TOKEN = 4  # the usual figure for English
 _MEDIA_BYTES = 1024  # an image or a sound counts as 256 tokens, the least that models spend on one
+_MEDIA_KEYS = ("image_url", "source", "input_audio", "audio_url", "video_url")
 _SAMPLE = 96  # characters hashed from each of the start, the body and the end of a long text
 _HEAD = 2  # leading messages, always hashed: the system prompt and the first question
 _TURNS = 3  # earlier ends of the conversation that are hashed
@@ -229,7 +230,7 @@ def _inner(item: dict[str, Any]) -> Any:
 
 
 def _media(part: dict[str, Any]) -> Any:
-    media = part.get("image_url") or part.get("source") or part.get("input_audio")
+    media = next(filter(None, map(part.get, _MEDIA_KEYS)), None)
     return media.get("url") or media.get("data") if type(media) is dict else media
 
 

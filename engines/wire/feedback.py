@@ -15,6 +15,7 @@ _FASTEST = 50_000  # tokens a second of one sequence; tens of times the fastest 
 _CLOCK_SLACK = 0.05  # seconds by which an engine's own timing may exceed ours
 # Inside a JSON string every quote has a backslash, so no text can match this.
 _ABORTED = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
+_ABSENT = msgspec.Raw()
 
 
 class Feedback(msgspec.Struct, gc=False):
@@ -35,10 +36,9 @@ class Feedback(msgspec.Struct, gc=False):
     role: Any = None  # these three are of /v1/messages
     stop_reason: Any = None
     delta: Any = None
-
-    @property
-    def is_blank(self) -> bool:
-        return not (self.id or self.object or self.type or self.usage or self.choices)
+    data: msgspec.Raw = _ABSENT  # the output of embeddings, /tokenize and /detokenize
+    tokens: msgspec.Raw = _ABSENT
+    prompt: msgspec.Raw = _ABSENT
 
     def is_aborted(self, text: bytes) -> bool:
         """Whether the engine gave the request up, as it does to sleep. `text` was decoded."""

@@ -20,6 +20,9 @@ ABORTED = "The engine gave the request up before the answer was complete."
 
 _BLANK_LINES = (b"\n\n", b"\n\r\n")  # lines end in LF, as vLLM's do, or in CRLF
 _BLANK_LINE = re.compile(rb"\n\r?\n")
+# An engine's events hold objects. A proxy's heartbeats may be `data: ping` or `data: {}`.
+_OBJECT_STARTS = (b'data: {"', b'data:{"')
+_OBJECTS = re.compile(rb'^data: ?\{"', re.M)
 _OUTPUT = re.compile(
     rb'"(?:content|text|delta|reasoning\w*|thinking|arguments|partial_json)": ?"[^"]'
     rb'|"(?:tool_calls|token_ids)": ?\[[^\]]'
@@ -43,7 +46,10 @@ class EventStream:
         one, two, three, four = self._dialect.markers
         find = data.find
         if find(one) < 0 and find(two) < 0 and find(three) < 0 and find(four) < 0:
-            self.events += data.startswith(b"data:") + data.count(b"\ndata:")
+            if find(b"\n") == len(data) - 2:  # one line, as is usual
+                self.events += data.startswith(_OBJECT_STARTS)
+            else:
+                self.events += len(_OBJECTS.findall(data))
             return data
         return b"".join(map(self._note, _split(data)))
 
@@ -90,7 +96,7 @@ class EventStream:
             return self._dialect.error_event("stream_cut", ABORTED)
         if feedback.usage is not None and feedback.choices == []:
             return b"" if self._hide_usage else event
-        self.events += feedback.type != "ping"
+        self.events += feedback.type != "ping" and data.startswith(b'{"')
         return event
 
 

@@ -4,10 +4,11 @@ The status alone does not settle the kind. A proxy in front of an engine has sta
 and vLLM reports some errors under a 200. So a request is at fault only if vLLM itself says so.
 """
 
+import re
 from enum import Enum, auto
 from typing import Any
 
-from engines.wire.dialects import CHAT, COMPLETIONS, STORED, Dialect
+from engines.wire.dialects import CHAT, COMPLETIONS, EMBEDDINGS, STORED, Dialect
 from engines.wire.feedback import Feedback
 
 
@@ -21,6 +22,7 @@ class Verdict(Enum):
 # Statuses with which vLLM faults a request. The gateway sends a valid key, and only models that
 # the engine lists, so a 401, 403 or 404 is about the engine.
 _REFUSALS = (400, 413, 415, 422, 501)
+_TOO_LONG = re.compile(r"maximum (context|model) length|max_model_len")
 # Errors of /v1/messages have no code, only a type. Early vLLM gave a type too.
 _STATUS_OF_TYPE = {
     "BadRequestError": 400,
@@ -36,7 +38,10 @@ def judge_reply(dialect: Dialect, status: int, content_type: bytes, feedback: Fe
     if error and status == 200 and dialect is not STORED:  # which may be of a failed response
         return judge_error(error)
     if status == 200:
-        is_answer = not feedback.is_blank if dialect.generates else b"html" not in content_type
+        # Embeddings can be asked for as raw bytes.
+        is_answer = _is_answer(dialect, feedback) or (
+            dialect is EMBEDDINGS and b"octet-stream" in content_type
+        )
         return Verdict.SERVED if is_answer else Verdict.BROKEN
     if status == 429:
         return Verdict.BUSY
@@ -62,6 +67,19 @@ def judge_error(error: dict[str, Any], status: int = 500) -> Verdict:
 def refused_under_speculation(error: dict[str, Any] | None) -> bool:
     """Whether an engine without speculation might take the request that got this error."""
     return error is not None and "with speculative decoding" in str(error.get("message")).lower()
+
+
+def exceeds_context(error: dict[str, Any] | None) -> bool:
+    """Whether an engine with a longer context might take the request that got this error."""
+    return error is not None and _TOO_LONG.search(str(error.get("message"))) is not None
+
+
+def _is_answer(dialect: Dialect, feedback: Feedback) -> bool:
+    """A proxy's own 200 may well be JSON too, such as `{"status": "ok"}`."""
+    if dialect.usage_on_request:
+        return bool(feedback.choices or (feedback.usage and feedback.choices is None))
+    content = feedback.data or feedback.tokens or feedback.prompt
+    return bool(content or feedback.id or feedback.usage)
 
 
 def _may_lack(dialect: Dialect, feedback: Feedback) -> bool:

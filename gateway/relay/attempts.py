@@ -3,14 +3,22 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from engines.wire.client import Connection, EngineError, Unreachable
 from engines.wire.feedback import Exchange, Feedback, decode, outcome_of
 from engines.wire.lengths import XARGS, hints
 from engines.wire.streams import EventStream, has_output
-from engines.wire.verdicts import Verdict, judge_error, judge_reply, refused_under_speculation
+from engines.wire.verdicts import (
+    Verdict,
+    exceeds_context,
+    judge_error,
+    judge_reply,
+    refused_under_speculation,
+)
 from gateway.errors import ApiError
+from gateway.pool.fleet import Fleet
 from gateway.pool.upstreams import Upstream
 from gateway.relay.bodies import Body, set_field
 from gateway.relay.calls import Call, Headers, Result
@@ -35,6 +43,7 @@ class FailedAttempt:
     reply: tuple[int, Headers, bytes] | None = None  # if it is an error in vLLM's own words
     reached: bool = True  # the engine saw the request
     wants_plain: bool = False  # a parameter was refused under speculation
+    unfit: Collection[str] = ()  # other engines that would refuse it too
 
     @property
     def wasted_work(self) -> bool:
@@ -54,7 +63,8 @@ class Attempt:
     outcome: Outcome | None = None  # what the engine is credited with
     reply_id: object = None
 
-    def __init__(self, call: Call, ticket: Ticket) -> None:
+    def __init__(self, call: Call, ticket: Ticket, fleet: Fleet) -> None:
+        self._fleet = fleet
         self._call = call
         self._upstream = ticket.upstream
         self._placement = ticket.placement
@@ -208,6 +218,8 @@ class Attempt:
                 return FailedAttempt(
                     upstream, verdict, reason, status, whole, wants_plain=wants_plain
                 )
+            if exceeds_context(error) and (unfit := self._no_longer()):
+                return FailedAttempt(upstream, verdict, reason, status, whole, unfit=unfit)
             if upstream.breaker.refusals < SECOND_OPINION_AFTER:
                 upstream.note(verdict)
                 return None
@@ -216,6 +228,15 @@ class Attempt:
         if status == 404:
             upstream.monitor.look_now(at_models=True)
         return FailedAttempt(upstream, verdict, reason, status, whole)
+
+    def _no_longer(self) -> list[str]:
+        """The engines whose context is no longer than this one's. Empty if that is all of them."""
+        assert self._call.request is not None
+        serving = self._fleet.serving.get(self._call.request.model)
+        contexts = serving.contexts if serving else {}
+        own = contexts.get(self._upstream.name, 0)
+        names = [name for name, context in contexts.items() if context <= own]
+        return names if len(names) < len(contexts) else []
 
 
 async def _opening(reply: Connection, stream: EventStream, early: int) -> tuple[bytes, float]:

@@ -159,7 +159,7 @@ class Dispatcher:
 def _trusted(upstreams: list[Upstream], retry: bool, now: float) -> list[Upstream]:
     admitted = [each for each in upstreams if not each.breaker.open or each.breaker.admits(now)]
     if not retry:
-        return admitted or upstreams  # a doubtful engine is better than a certain failure
+        return admitted or upstreams  # a failing engine is better than a certain failure
     # A failing engine looks idle, so the router alone would spend every retry on such engines.
     admitted = admitted or [each for each in upstreams if not each.breaker.busy]
     fewest = min((each.breaker.streak for each in admitted), default=0)

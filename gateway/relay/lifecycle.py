@@ -105,7 +105,7 @@ class Relay:
                 return
             call.used_tokens = 0
             failures.append(failure)
-            excluded.add(failure.upstream.name)
+            excluded.update((failure.upstream.name, *failure.unfit))
             if failure.wasted_work and not await self._may_retry(failures):
                 break
         _pardon(failures)
@@ -121,7 +121,7 @@ class Relay:
             with contextlib.suppress(ApiError):
                 ticket = await self._dispatcher.ticket(call, excluded | drafting)
         ticket = ticket or await self._dispatcher.ticket(call, excluded)
-        attempt, failure = Attempt(call, ticket), None
+        attempt, failure = Attempt(call, ticket, self._fleet), None
         try:
             return (failure := await attempt.run())
         finally:
@@ -153,7 +153,7 @@ def _pardon(failures: list[FailedAttempt]) -> None:
     blamed = [each for each in failures if each.reached and each.verdict is Verdict.BROKEN]
     alike = len(blamed) > 1 and len({each.status for each in blamed}) == 1
     for each in blamed:
-        if alike or (each.reply and each.status in (400, 404)):
+        if alike or each.status == 413 or (each.reply and each.status in (400, 404)):
             each.upstream.pardon()
 
 
@@ -169,6 +169,9 @@ async def _give_up(call: Call, failures: list[FailedAttempt]) -> None:
             await call.reply(*each.reply)
             call.result = Result.FAILED if each.wasted_work else Result.REFUSED
             return
+    if all(each.status == 413 for each in failures):  # which a retry would get again
+        message = f"A proxy before the engines finds the body too large ({reasons})."
+        raise ApiError(413, "body_too_large", message)
     raise ApiError(502, "engine_failed", f"No engine answered ({reasons}).", retry_after=1)
 
 

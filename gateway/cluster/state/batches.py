@@ -21,7 +21,7 @@ REMEMBERED = 1024  # replicas, past and present; far more than one stream's batc
 class Batch(msgspec.Struct, frozen=True):
     replica: str
     number: int
-    places: dict[str, str]  # by engine name
+    addresses: dict[str, str] = msgspec.field(name="places")  # by engine name; its stored name
     observations: list[Observation]
 
 
@@ -34,9 +34,9 @@ class Outbox:
         self._replica = replica
         self._batches: deque[bytes] = deque(maxlen=KEPT)
 
-    def add(self, observations: list[Observation], places: dict[str, str]) -> None:
+    def add(self, observations: list[Observation], addresses: dict[str, str]) -> None:
         self.last += 1
-        batch = Batch(self._replica, self.last, places, observations)
+        batch = Batch(self._replica, self.last, addresses, observations)
         self._batches.append(msgspec.msgpack.encode(batch))
 
     def unsent(self, limit: int) -> tuple[list[bytes], int]:

@@ -132,7 +132,7 @@ class Replication:
         upstreams = self._fleet.upstreams
         foreign = {
             name
-            for name, where in batch.places.items()
+            for name, where in batch.addresses.items()
             if name in upstreams and shared_name(upstreams[name].endpoint) != where
         }
         ours = [each for each in batch.observations if each.engine not in foreign]

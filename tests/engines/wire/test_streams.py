@@ -95,3 +95,11 @@ def test_an_endless_event_is_refused(monkeypatch):
     monkeypatch.setattr(streams, "MAX_EVENT", 100)
     with pytest.raises(EngineError, match="an event of over"):
         EventStream(CHAT).feed(b"data: " + b"x" * 100)
+
+
+@pytest.mark.parametrize("beat", [b": ping", b"data: ping", b"data:", b"data: {}", b"event: ping"])
+def test_a_heartbeat_is_passed_on_but_is_no_output(beat):
+    stream, token = EventStream(CHAT), b'data:{"choices":[{"text":"a"}]}\n\n'
+    for data in (beat + b"\n\n", token, beat + b"\n\n" + token, beat + b"\n\ndata: [DONE]\n\n"):
+        assert stream.feed(data) == data
+    assert stream.events == 2

@@ -29,6 +29,7 @@ APP = {"authorization": "Bearer sk-app"}
         (COMPLETIONS, {"prompt_embeds": ["A" * 81920] * 2}, 20, 2, (6, 31)),
         (CHAT, {"messages": TURNS, "prompt": ["x"] * 9, "n": "4"}, 8000, 4, (4001, 24001)),
         (CHAT, {"messages": TURNS, "documents": [{"text": TEXT}]}, 16000, 1, (8001, 48001)),
+        (CHAT, {"messages": [{"content": [{"video_url": {"url": "u"}}]}]}, 256, 1, (129, 769)),
         (RESPONSES, {"input": TEXT, "messages": "x", "max_tokens": 5}, 8000, 1, (4001, 24001)),
         (MESSAGES, {"messages": [{"content": [{"thinking": TEXT}]}]}, 8000, 1, (4001, 24001)),
         (EMBEDDINGS, {"input": [IDS] * 3}, 24000, 1, (8000, 8000)),

@@ -35,6 +35,8 @@ NOT_SERVING = {
     "HTML 400": answer(b"<html>Bad Request</html>", 400),
     "HTML 200": answer(b"<html>Sign in</html>"),
     "empty 200": answer({}),
+    "no choices": answer({"id": "1", "object": "chat.completion", "choices": []}),
+    "problem in a 200": answer({"type": "about:blank", "title": "Maintenance"}),
     "redirect": answer(b"", 302),
     "wrong key": answer({"error": "Unauthorized"}, 401),
     "lost model": answer(error(404), 404),
@@ -73,6 +75,38 @@ async def test_the_adaptive_router_loses_no_request_to_such_an_engine(engine, se
     assert await asyncio.gather(*(user() for _ in range(8))) == [{200}] * 8
     assert len(a.requests) < 60
     assert "Engine a" in str(await warnings(gateway))
+
+
+@pytest.mark.parametrize(
+    ("path", "sound"),
+    [
+        ("/v1/embeddings", {"data": [{"embedding": [0.5]}]}),
+        ("/tokenize", {"count": 0, "tokens": []}),
+        ("/detokenize", {"prompt": ""}),
+    ],
+)
+async def test_a_proxys_own_200_is_no_answer_on_any_route(engine, serve, path, sound):
+    proxies = [await engine(answer(body)) for body in (b"", b"OK", {"status": "ok"})]
+    gateway = await serve(*proxies, await engine(answer(sound)), limits={"retries": 3})
+    assert (await gateway.http.post(path, json={"input": "Hi"})).json() == sound
+
+
+async def test_a_body_too_large_for_the_engines_proxy_is_the_requests_fault(engine, serve):
+    gateway = await serve(await engine(answer(b"<html>Too Large</html>", 413)))
+    assert {(await gateway.chat()).status_code for _ in range(2 * TRIP_AFTER)} == {413}
+    assert await statuses(gateway) == {"up"}
+
+
+async def test_a_request_longer_than_it_looks_moves_to_a_longer_context(engine, serve):
+    too_long = replay("err_context_too_long_stream")
+    a, b, c = await engine(too_long), await engine(too_long), await engine(context=8192)
+    gateway = await serve(a, b, c, routing=IN_ORDER)
+    assert (await gateway.chat()).headers["x-draftgate-engine"] == "c"
+    c.script = too_long
+    reply = await gateway.chat()
+    assert (reply.status_code, len(b.requests)) == (400, 0)
+    assert "maximum context length" in reply.text
+    assert await statuses(gateway) == {"up"}
 
 
 async def test_an_engine_that_faults_every_request_is_found_out(engine, serve):
