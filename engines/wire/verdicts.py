@@ -76,8 +76,8 @@ def exceeds_context(error: dict[str, Any] | None) -> bool:
 
 def _is_answer(dialect: Dialect, feedback: Feedback) -> bool:
     """A proxy's own 200 may well be JSON too, such as `{"status": "ok"}`."""
-    if dialect.usage_on_request:
-        return bool(feedback.choices or (feedback.usage and feedback.choices is None))
+    if dialect.usage_on_request and feedback.choices is not None:
+        return bool(feedback.choices)
     content = feedback.data or feedback.tokens or feedback.prompt
     return bool(content or feedback.id or feedback.usage)
 

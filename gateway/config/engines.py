@@ -133,7 +133,7 @@ class LaunchConfig(Arguments):
 
     command: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] = ("vllm",)
     log_directory: Location | None = None
-    startup_timeout: Seconds = 3600  # a first start downloads and compiles the model
+    startup_timeout: Seconds = 3600.0  # a first start downloads and compiles the model
     probation: Seconds = 30
 
 
