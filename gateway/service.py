@@ -23,8 +23,9 @@ from gateway.pool.rollouts import STORED_VERSION, from_stored
 from gateway.relay.calls import Call
 from gateway.relay.decoding import Decoder
 from gateway.relay.dispatch import Dispatcher
-from gateway.relay.intake import Intake, Summarizer
+from gateway.relay.intake import Intake
 from gateway.relay.lifecycle import Relay
+from gateway.relay.summaries import Summarizer
 from gateway.tasks import background
 from gateway.tuning.service import Tuning
 from policies.classifier import Classifier

@@ -146,19 +146,6 @@ def replay(body: bytes) -> Receive:
     return messages.get
 
 
-def usage_request(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The edit that makes a stream end with its usage. Empty if none is needed, or safe."""
-    options = fields.get("stream_options")
-    if fields.get("stream") is not True or not isinstance(options, dict | None):
-        return {}
-    options = dict(options or {})
-    if options.get("include_usage") not in (None, False):
-        return {}
-    if options.get("continuous_usage_stats") in (True, "true"):
-        options["continuous_usage_stats"] = False  # it was dormant, and must stay so
-    return {"stream_options": options | {"include_usage": True}}
-
-
 def edit_body(body: Body, edits: Mapping[str, Any]) -> Body | None:
     """A JSON object with top-level keys set, and every other value's bytes kept. None if UTF-16.
 

@@ -1,64 +1,16 @@
 """Turns a request's body into what the router needs, and into what the engine will get."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
 
-import msgspec
-
-from engines.wire.dialects import DIALECTS, RESPONSES
 from engines.wire.lengths import XARGS, without_hints
 from gateway.errors import ApiError
 from gateway.pool.fleet import Fleet
-from gateway.relay.bodies import edit_body, set_field, usage_request
+from gateway.relay.bodies import edit_body, set_field
 from gateway.relay.calls import Call
-from gateway.relay.decoding import Decoder, parse_body
-from gateway.relay.sizes import Size, size_of
-from policies.classifier import Classifier, UnknownWorkload
-from policies.classifier.classifier import HEADER
-from policies.requests import Request, Traits
-
-
-class BodySummary(msgspec.Struct, gc=False):
-    """All that the gateway needs of a decoded body."""
-
-    model: str | None  # as the client named it
-    size: Size
-    xargs: Any  # its `vllm_xargs`
-    workload: str = ""
-    traits: Traits = Traits.NONE
-    edits: dict[str, Any] | None = None  # that make a stream end with its usage
-    steps_show: bool = False
-    follows: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Summarizer:
-    """The only code that sees a decoded body. For a heavy one, it runs in another process."""
-
-    classifier: Classifier
-
-    def summarize(
-        self, body: bytes, path: str, headers: Mapping[str, str], key: str | None
-    ) -> BodySummary:
-        fields, dialect = parse_body(body), DIALECTS[path]
-        model = name if type(name := fields.get("model")) is str else None
-        size = size_of(fields, dialect, len(body))
-        xargs = fields.get(XARGS)
-        if not dialect.generates:
-            return BodySummary(model, size, xargs)
-        try:
-            label = self.classifier.classify(fields, headers=headers, key=key)
-        except UnknownWorkload as error:
-            raise ApiError(400, "unknown_workload", str(error), param=HEADER) from None
-        summary = BodySummary(model, size, xargs, label.workload, label.traits)
-        if dialect.usage_on_request and fields.get("stream"):
-            # Tool parsers and stop strings hold text back, which merges steps into one event.
-            summary.steps_show = not any(map(fields.get, ("stop", "tools", "functions", "echo")))
-            summary.edits = usage_request(fields)
-        elif dialect is RESPONSES and type(previous := fields.get("previous_response_id")) is str:
-            summary.follows = previous
-        return summary
+from gateway.relay.decoding import Decoder
+from gateway.relay.summaries import Summarizer
+from policies.classifier import Classifier
+from policies.requests import Request
 
 
 class Intake:

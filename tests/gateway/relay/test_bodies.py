@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.relay import bodies, decoding
-from gateway.relay.bodies import edit_body, usage_request
+from gateway.relay.bodies import edit_body
 from gateway.relay.decoding import parse_body
+from gateway.relay.summaries import usage_request
 from tests.support.gateways import CHAT, chat
 from tests.support.scripted import as_vllm
 from tests.support.strategies import JSON

@@ -324,6 +324,8 @@ def test_a_dump_restores_the_estimates_before_or_after_engines_are_added(early):
     if early:
         fresh.router = Router(Random(0), exploration=0)
     fresh.router.load(json.loads(json.dumps(bench.router.dump(), allow_nan=False)))
+    for engine in fresh.engines if early else ():
+        fresh.router.add(engine)
     assert fresh.send(5) == {"c": 5}
 
 

@@ -1,0 +1,71 @@
+"""Reduces a body to what the gateway needs. It imports little, for the helper process's sake."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from engines.wire.dialects import DIALECTS, RESPONSES
+from engines.wire.lengths import XARGS
+from gateway.errors import ApiError
+from gateway.relay.decoding import parse_body
+from gateway.relay.sizes import Size, size_of
+from policies.classifier import Classifier, UnknownWorkload
+from policies.classifier.classifier import HEADER
+from policies.requests import Traits
+
+
+class BodySummary(msgspec.Struct, gc=False):
+    """All that the gateway needs of a decoded body."""
+
+    model: str | None  # as the client named it
+    size: Size
+    xargs: Any  # its `vllm_xargs`
+    workload: str = ""
+    traits: Traits = Traits.NONE
+    edits: dict[str, Any] | None = None  # that make a stream end with its usage
+    steps_show: bool = False
+    follows: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Summarizer:
+    """The only code that sees a decoded body. For a heavy one, it runs in another process."""
+
+    classifier: Classifier
+
+    def summarize(
+        self, body: bytes, path: str, headers: Mapping[str, str], key: str | None
+    ) -> BodySummary:
+        fields, dialect = parse_body(body), DIALECTS[path]
+        model = name if type(name := fields.get("model")) is str else None
+        size = size_of(fields, dialect, len(body))
+        xargs = fields.get(XARGS)
+        if not dialect.generates:
+            return BodySummary(model, size, xargs)
+        try:
+            label = self.classifier.classify(fields, headers=headers, key=key)
+        except UnknownWorkload as error:
+            raise ApiError(400, "unknown_workload", str(error), param=HEADER) from None
+        summary = BodySummary(model, size, xargs, label.workload, label.traits)
+        if dialect.usage_on_request and fields.get("stream"):
+            # Tool parsers and stop strings hold text back, which merges steps into one event.
+            summary.steps_show = not any(map(fields.get, ("stop", "tools", "functions", "echo")))
+            summary.edits = usage_request(fields)
+        elif dialect is RESPONSES and type(previous := fields.get("previous_response_id")) is str:
+            summary.follows = previous
+        return summary
+
+
+def usage_request(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The edit that makes a stream end with its usage. Empty if none is needed, or safe."""
+    options = fields.get("stream_options")
+    if fields.get("stream") is not True or not isinstance(options, dict | None):
+        return {}
+    options = dict(options or {})
+    if options.get("include_usage") not in (None, False):
+        return {}
+    if options.get("continuous_usage_stats") in (True, "true"):
+        options["continuous_usage_stats"] = False  # it was dormant, and must stay so
+    return {"stream_options": options | {"include_usage": True}}
