@@ -6,17 +6,18 @@ True curves bend, so this is a least-squares line through the recent requests on
 the present load. Nothing in it has a time scale, since priors and errors are shares of the step.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import log, sqrt
 from typing import Annotated, Self
 
-import numpy as np
 from msgspec import Meta
 
 from policies.estimation.acceptance import Mean
 from policies.estimation.observations import Count, Positive, Signed, Size
 
 Point = tuple[float, float, float]  # sequences, their tokens, tokens prefilled in the step
+_TERMS = range(3)
 
 # The three slopes as shares of the fixed time, to an order of magnitude, for Qwen3-8B on an H200.
 _USUAL_SLOPES = (1e-2, 3e-6, 3e-3)
@@ -30,7 +31,7 @@ _NOISE_HORIZON = 25  # requests; a variance is then good to about a fifth
 _HORIZON = 200  # requests; the level is then good to about 2% even without step counts
 _LIFETIMES = 8  # but at least this many times the batch, or the load hardly varies within it
 _ALIKE = 0.08  # in the log step time; equal GPUs differ by a few percent
-_REFIT = 8  # requests between fits, to save CPU
+_REFIT = 12  # fits in a horizon, to save CPU; each request until there are so many
 _LEAST_PREFILL, _LONG_PREFILL = 32, 1000  # tokens: a TTFT hides the first, and shows the second
 
 
@@ -98,28 +99,29 @@ class StepTimes:
 
     def add(self, seconds: float, point: Point, error: float, weight: float = 1.0) -> None:
         """Learn from a request whose log step time missed the prediction by `error`."""
-        self.count += 1
-        self.weight = min(self.weight + weight, max(_HORIZON, _LIFETIMES * self.batch))
-        gain = weight / self.weight
-        noise = self.noise + (error * error - self.noise) * weight / min(self.count, _NOISE_HORIZON)
-        self.noise = max(noise, _LEAST_NOISE)
-        batch, context, prefilled = point
-        gaps = (
-            batch - self.batch,
-            context - self.context,
-            prefilled - self.prefilled,
-            seconds - self.usual,
-        )
-        products = [one * other for one in gaps[:3] for other in gaps]
+        count = self.count = self.count + 1
+        total, horizon = self.weight + weight, _LIFETIMES * self.batch
+        if total > _HORIZON and total > horizon:
+            total = horizon if horizon > _HORIZON else _HORIZON
+        self.weight, gain = total, weight / total
+        recent = count if count < _NOISE_HORIZON else _NOISE_HORIZON
+        noise = self.noise + (error * error - self.noise) * weight / recent
+        self.noise = noise if noise > _LEAST_NOISE else _LEAST_NOISE
+        # Written out, since this runs for every request. The letters are those of the fields.
+        b, c, p = point[0] - self.batch, point[1] - self.context, point[2] - self.prefilled
+        u, keep, gb, gc, gp = seconds - self.usual, 1 - gain, gain * b, gain * c, gain * p
+        bb, bc, bp, bu, _, cc, cp, cu, _, _, pp, pu = self.covariances
+        bc, bp, cp = keep * (bc + gb * c), keep * (bp + gb * p), keep * (cp + gc * p)
         self.covariances = [
-            (1 - gain) * (old + gain * new)
-            for old, new in zip(self.covariances, products, strict=True)
+            *(keep * (bb + gb * b), bc, bp, keep * (bu + gb * u)),
+            *(bc, keep * (cc + gc * c), cp, keep * (cu + gc * u)),
+            *(bp, cp, keep * (pp + gp * p), keep * (pu + gp * u)),
         ]
-        self.batch += gain * gaps[0]
-        self.context += gain * gaps[1]
-        self.prefilled += gain * gaps[2]
-        self.usual += gain * gaps[3]
-        if self.weight < 2 * _REFIT or self.count % _REFIT == 0:
+        self.batch += gb
+        self.context += gc
+        self.prefilled += gp
+        self.usual += gain * u
+        if count % (int(total) // _REFIT + 1) == 0:
             self.fit()
 
     def add_prefill(self, seconds: float, tokens: float) -> None:
@@ -138,29 +140,51 @@ class StepTimes:
 
     def fit(self) -> None:
         """Find the slopes that best fit the requests and the prior, with none below its least."""
-        means = np.array([self.batch, self.context, self.prefilled])
-        units = means + _LIGHT_LOAD  # in these, and in steps, every slope is of the order of 1
-        fixed = 1 / (1 + means @ _USUAL_SLOPES)
-        prior, least = fixed * units * _USUAL_SLOPES, fixed * units * _LEAST_SLOPES
-        certainty = np.full(3, _PRIOR_ERROR**-2)
-        if self.lone_prefill.weight:
-            timed = self.lone_prefill.value * units[2] / self.usual
-            prior[2] += (timed - prior[2]) * min(self.lone_prefill.weight, 1.0)
+        means, usual, lone = (self.batch, self.context, self.prefilled), self.usual, self.lone_prefill
+        # In these units, and in steps, every slope is of the order of 1.
+        units = [means[i] + _LIGHT_LOAD[i] for i in _TERMS]
+        fixed = 1 / (1 + _dot(means, _USUAL_SLOPES))
+        prior = [fixed * units[i] * _USUAL_SLOPES[i] for i in _TERMS]
+        least = [fixed * units[i] * _LEAST_SLOPES[i] for i in _TERMS]
+        if lone.weight:
+            timed = lone.value * units[2] / usual
+            prior[2] += (timed - prior[2]) * min(lone.weight, 1.0)
             # At a low load few requests are stalled by others, and TTFTs say more than they do.
-            least[2] = max(least[2], timed / 2 * self.lone_prefill.weight / _NOISE_HORIZON)
-        spread = np.reshape(self.covariances, (3, 4)) * (self.weight / self.noise) / units[:, None]
-        gram, moments = spread[:, :3] / units, spread[:, 3] / self.usual
-        for _ in range(3):
-            inverse = np.linalg.inv(gram + np.diag(certainty))
-            slopes = inverse @ (moments + certainty * prior)
-            if not (low := slopes < 0.99 * least).any():
+            least[2] = max(least[2], timed / 2 * lone.weight / _NOISE_HORIZON)
+        trust, spread = self.weight / self.noise, self.covariances
+        gram = [[spread[4 * i + j] * trust / units[i] / units[j] for j in _TERMS] for i in _TERMS]
+        moments = [spread[4 * i + 3] * trust / units[i] / usual for i in _TERMS]
+        certainty = [_PRIOR_ERROR**-2] * 3
+        for _ in _TERMS:
+            inverse = _inverse(gram, certainty)
+            pulls = [moments[i] + certainty[i] * prior[i] for i in _TERMS]
+            slopes = [_dot(row, pulls) for row in inverse]
+            if not (low := [i for i in _TERMS if slopes[i] < 0.99 * least[i]]):
                 break
-            prior[low], certainty[low] = least[low], 1e8
-        slopes = np.maximum(slopes, least) / units
-        loaded = float(slopes @ means)
+            for i in low:
+                prior[i], certainty[i] = least[i], 1e8
+        slopes = [max(slopes[i], least[i]) / units[i] for i in _TERMS]
+        loaded = _dot(slopes, means)
         shrink = min((1 - _LEAST_FIXED) / loaded, 1.0)
-        slopes *= shrink * self.usual
-        self.slope, self.context_slope, self.prefill_time_per_token = slopes.tolist()
-        self.fixed = (1 - loaded * shrink) * self.usual
-        along = means / units  # sequences, their tokens and their prefills rise together
-        self.slope_error = sqrt(abs(along @ inverse @ along)) * self.usual / self.batch
+        self.slope, self.context_slope, self.prefill_time_per_token = (
+            each * shrink * usual for each in slopes
+        )
+        self.fixed = (1 - loaded * shrink) * usual
+        along = [means[i] / units[i] for i in _TERMS]  # sequences, tokens and prefills rise together
+        variance = _dot(along, [_dot(row, along) for row in inverse])
+        self.slope_error = sqrt(abs(variance)) * usual / self.batch
+
+
+def _dot(one: Sequence[float], other: Sequence[float]) -> float:
+    return one[0] * other[0] + one[1] * other[1] + one[2] * other[2]
+
+
+def _inverse(matrix: list[list[float]], diagonal: list[float]) -> tuple[Point, Point, Point]:
+    """Of a symmetric matrix plus a diagonal. At this size NumPy takes ten times as long."""
+    (a, b, c), (_, d, e), (_, _, f) = matrix
+    # A little of each variance is added, so that rounding cannot make collinear terms singular.
+    a, d, f = (each * (1 + 1e-5) + more for each, more in zip((a, d, f), diagonal, strict=True))
+    x, y, z = d * f - e * e, c * e - b * f, b * e - c * d
+    scale = 1 / (a * x + b * y + c * z)
+    x, y, z, w = x * scale, y * scale, z * scale, (b * c - a * e) * scale
+    return (x, y, z), (y, (a * f - c * c) * scale, w), (z, w, (a * d - b * b) * scale)
