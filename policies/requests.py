@@ -76,11 +76,12 @@ class Acceptance(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def is_plausible(self) -> bool:
+        counts = self.per_position
         return (
             0 <= self.accepted <= self.drafted <= MAX_TOKENS
             and 0 <= self.drafts <= self.drafted
-            and len(self.per_position) <= MAX_DRAFT_LENGTH
-            and all(0 <= count <= self.drafts for count in self.per_position)
+            and len(counts) <= MAX_DRAFT_LENGTH
+            and (not counts or (min(counts) >= 0 and max(counts) <= self.drafts))
         )
 
 

@@ -29,7 +29,7 @@ class Mean:
 
 def answer_weight(tokens: float) -> float:
     """Long answers count for more, since a mean over tokens is what adds up to time."""
-    return min(max(tokens / _TYPICAL_OUTPUT, 1.0), _MOST_WEIGHT)
+    return 1.0 if tokens < _TYPICAL_OUTPUT else min(tokens / _TYPICAL_OUTPUT, _MOST_WEIGHT)
 
 
 @dataclass(slots=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from math import sqrt
 from statistics import median
 
 from policies.estimation.acceptance import Mean
@@ -35,8 +34,8 @@ class Surprises:
 
     def shift(self, error: float, variance: float) -> float:
         """Note a log error. Returns the log of the shift that it confirms, or else 0."""
-        if abs(error) < min(_SURPRISE * sqrt(variance), _ALWAYS_SURPRISING):
-            self._run = []
+        if error * error < _SURPRISE**2 * variance and abs(error) < _ALWAYS_SURPRISING:
+            self._run.clear()
             return 0.0
         self._run = [*(each for each in self._run if each * error > 0), error]
         if len(self._run) < _RUN:

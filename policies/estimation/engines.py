@@ -174,7 +174,8 @@ class Engine:
     def _count(self, seen: Observation, decoded: float, source: Source) -> None:
         """Take in what a reply counted."""
         estimates, counts = self.estimates, seen.acceptance
-        workload = estimates.workloads.setdefault(seen.workload, WorkloadCounts(source))
+        if (workload := estimates.workloads.get(seen.workload)) is None:
+            workload = estimates.workloads[seen.workload] = WorkloadCounts(source)
         workload.source = source
         workload.requests += 1
         self._counted.add(bool(seen.steps), 1.0, _RECENT)

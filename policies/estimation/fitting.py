@@ -27,6 +27,7 @@ class Fitter:
     def __init__(self, name: str, estimates: Estimates) -> None:
         self.slowdown, self.surprises = Slowdown(), Surprises()
         self.mean_steps = Mean()  # of a request
+        self._refitted = False
         self._name, self._curves = name, estimates.step_times
         self.times = self._curves.get(name)
         if self.times is None and (shared := self._curves.get(ANY_ENGINE)):
@@ -35,6 +36,11 @@ class Fitter:
     @property
     def measured(self) -> StepTimes | None:
         return self.times if self.times and self.times.count >= MEASURED else None
+
+    def take_refit(self) -> bool:
+        """Whether the line has moved since this was last asked."""
+        refitted, self._refitted = self._refitted, False
+        return refitted
 
     def recover(self) -> None:
         """Go back to the usual step time, once what slowed the engine has been cured."""
@@ -47,7 +53,8 @@ class Fitter:
         steps += seen.with_prefill
         if not steps or not _LEAST_STEP < (seconds := seen.seconds / steps) < _LONGEST_STEP:
             return None
-        self.mean_steps.add(min(steps, 10 * self.mean_steps.value or steps), 1.0, _RECENT)
+        most = 10 * self.mean_steps.value or steps
+        self.mean_steps.add(steps if steps < most else most, 1.0, _RECENT)
         times, point = self.times, self._point(seen, steps, context, seconds)
         predicted = times.predict(*point) if times else seconds
         error = log(seconds / predicted)
@@ -57,16 +64,19 @@ class Fitter:
         if not teach:
             return min(max(error, -1.0), 1.0)
         # The mean step of a short request is less sure, and errors grow with the step.
-        weight = min(steps / (_SURE * self.mean_steps.value), 1.0)
-        weight *= min(times.usual / predicted, 1.0) ** 2
+        sure = _SURE * self.mean_steps.value
+        weight = steps / sure if steps < sure else 1.0
+        if predicted > times.usual:
+            weight *= (times.usual / predicted) ** 2
         if not times.is_heavy(point):
             self.slowdown.add(seconds, point)
             error -= self._follow_shift(times, error, weight, seen.batch)
         if times.noise > _SPOILT:
             times.weight = min(times.weight, SETTLED)  # wrong timings got in: forget them quickly
         limit = _CLIP * sqrt(times.noise)
-        clipped = min(max(error, -limit), limit)
-        self._keep(times).add(seconds * exp(clipped - error), point, clipped, weight)
+        clipped = limit if error > limit else -limit if error < -limit else error
+        if times.add(seconds * exp(clipped - error), point, clipped, weight):
+            self._keep(times)
         if seen.prefill_time:
             # Without a queue time, a TTFT also holds half of the step that was under way.
             step = times.predict(seen.batch, context, 0.0) * (1.5 if seen.queue_time is None else 1)
@@ -80,7 +90,7 @@ class Fitter:
                 times.weight = min(times.weight, SETTLED / 4)  # a bend: learn the slopes anew
             elif shift > 0:
                 self.slowdown.suspect(times, exp(shift))
-            times.scale(exp(shift))
+            self._keep(times).scale(exp(shift))
         return shift
 
     def _point(self, seen: Observation, steps: float, context: float, seconds: float) -> Point:
@@ -97,7 +107,7 @@ class Fitter:
         return seen.batch, min(context, MAX_TOKENS), prefilled
 
     def _keep(self, times: StepTimes) -> StepTimes:
-        curves = self._curves
+        curves, self._refitted = self._curves, True
         curves.pop(self._name, None)  # the longest unused comes first
         self.times = curves[self._name] = times
         if len(curves) > _MAX_CURVES:

@@ -63,7 +63,7 @@ class Load:
 
         It doubles with each refusal, so a few outweigh any load that the other engines have.
         """
-        return (1 << min(self.unserved, 20)) - 1
+        return self.unserved and (1 << min(self.unserved, 20)) - 1
 
     @property
     def context(self) -> float:

@@ -97,8 +97,8 @@ class StepTimes:
         """The mean step, with the prefills that come with such a batch."""
         return self.predict(batch, context, self.prefilled * batch / self.batch)
 
-    def add(self, seconds: float, point: Point, error: float, weight: float = 1.0) -> None:
-        """Learn from a request whose log step time missed the prediction by `error`."""
+    def add(self, seconds: float, point: Point, error: float, weight: float = 1.0) -> bool:
+        """Learn from a request whose log step missed by `error`. Returns whether it refitted."""
         count = self.count = self.count + 1
         total, horizon = self.weight + weight, _LIFETIMES * self.batch
         if total > _HORIZON and total > horizon:
@@ -121,8 +121,9 @@ class StepTimes:
         self.context += gc
         self.prefilled += gp
         self.usual += gain * u
-        if count % (int(total) // _REFIT + 1) == 0:
+        if due := count % (int(total) // _REFIT + 1) == 0:
             self.fit()
+        return due
 
     def add_prefill(self, seconds: float, tokens: float) -> None:
         """Learn from the time that a prompt, prefilled alone, added to its first step."""
@@ -140,7 +141,11 @@ class StepTimes:
 
     def fit(self) -> None:
         """Find the slopes that best fit the requests and the prior, with none below its least."""
-        means, usual, lone = (self.batch, self.context, self.prefilled), self.usual, self.lone_prefill
+        means, usual, lone = (
+            (self.batch, self.context, self.prefilled),
+            self.usual,
+            self.lone_prefill,
+        )
         # In these units, and in steps, every slope is of the order of 1.
         units = [means[i] + _LIGHT_LOAD[i] for i in _TERMS]
         fixed = 1 / (1 + _dot(means, _USUAL_SLOPES))
@@ -170,7 +175,9 @@ class StepTimes:
             each * shrink * usual for each in slopes
         )
         self.fixed = (1 - loaded * shrink) * usual
-        along = [means[i] / units[i] for i in _TERMS]  # sequences, tokens and prefills rise together
+        along = [
+            means[i] / units[i] for i in _TERMS
+        ]  # sequences, tokens and prefills rise together
         variance = _dot(along, [_dot(row, along) for row in inverse])
         self.slope_error = sqrt(abs(variance)) * usual / self.batch
 

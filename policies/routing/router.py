@@ -168,7 +168,8 @@ class Router:
         if not observation.is_plausible:
             return
         engine.learn(observation)
-        engine.find_twin(self.engines.values())
+        if engine.fitter.take_refit():
+            engine.find_twin(self.engines.values())
         traffic = self.traffic.get(observation.model) or ModelTraffic()
         self.traffic[observation.model] = traffic
         traffic.add(observation)
