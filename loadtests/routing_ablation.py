@@ -40,11 +40,11 @@ class Buckets(StepTimes):
         super().__init__(*figures)
         self.buckets: dict[int, tuple[Mean, Mean]] = {}
 
-    def add(self, seconds: float, point: Point, error: float, weight: float = 1.0) -> None:
+    def add(self, seconds: float, point: Point, error: float, weight: float = 1.0) -> bool:
         batch, step = self.buckets.setdefault(round(log2(point[0])), (Mean(), Mean()))
         batch.add(point[0], weight, 50)
         step.add(seconds, weight, 50)
-        super().add(seconds, point, error, weight)
+        return super().add(seconds, point, error, weight)
 
     def scale(self, factor: float) -> None:
         for _, step in self.buckets.values():

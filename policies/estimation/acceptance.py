@@ -1,6 +1,7 @@
 """How well drafts are accepted under one setting, by workload and by traits."""
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from policies.estimation.observations import Count, Size
 from policies.requests import Acceptance, Source
@@ -95,6 +96,12 @@ class Positions:
             counts = counts + [0.0] * (len(added) - len(counts))
             added += (0,) * (len(counts) - len(added))
         self.counts = [old * keep + count for old, count in zip(counts, added, strict=True)]
+
+    def merge(self, other: "Positions") -> None:
+        self.drafts += other.drafts
+        self.drafted += other.drafted
+        self.accepted += other.accepted
+        self.counts = [sum(pair) for pair in zip_longest(self.counts, other.counts, fillvalue=0.0)]
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ SLOW = 1.5  # times the usual step, from which an engine is reported; noise stay
 _SURPRISE = 2.0  # standard deviations
 _ALWAYS_SURPRISING = 1.0  # a log error, so that wrong timings cannot inflate the noise past it
 _RUN = 3  # surprises on one side in a row are a shift: by chance, 1 request in 40,000
+_AGREEING, _AGREEMENT = 8, 0.3  # requests, and the range of their logs: that of a 10% noise
 _PATIENCE = 100  # requests that don't bear a slowdown out, after which it is dropped
 _GAIN = 0.3  # of running means, so that three or four samples decide
 _COLLAPSED, _RECOVERED = 0.45, 0.7  # shares of the usual acceptance; workloads differ by less
@@ -44,6 +45,22 @@ class Surprises:
         return shift
 
 
+class Spoilage:
+    """Notices when wild timings have got into a line, and when they have stopped."""
+
+    def __init__(self) -> None:
+        self.suspected = False
+        self._errors: list[float] = []
+
+    def has_ended(self, error: float) -> bool:
+        """Note a log error of a suspected line. True once the latest agree among themselves."""
+        errors = self._errors = [*self._errors[1 - _AGREEING :], error]
+        if len(errors) < _AGREEING or max(errors) - min(errors) > _AGREEMENT:
+            return False
+        self.suspected, self._errors = False, []
+        return True
+
+
 class Slowdown:
     """After a sudden rise in an engine's step time, compares its steps with those before."""
 
@@ -51,14 +68,20 @@ class Slowdown:
         self.factor = 1.0  # times the usual step
         self._usual: StepTimes | None = None
         self._patience = 0
+        self._fallen = 1.0  # the factor of sudden falls that no slowdown explained
 
     @property
     def is_slow(self) -> bool:
         return self.factor > SLOW
 
     def suspect(self, usual: StepTimes, factor: float) -> None:
-        self._usual, self._patience = self._usual or deepcopy(usual), _PATIENCE
-        self.factor *= factor
+        """Note a shift. A rise that only undoes an earlier fall is a return to the usual."""
+        if self._usual is None:
+            factor *= self._fallen
+            self._fallen = min(factor, 1.0)
+        if factor > 1:
+            self._usual, self._patience = self._usual or deepcopy(usual), _PATIENCE
+            self.factor *= factor
 
     def add(self, seconds: float, point: Point) -> None:
         if (usual := self._usual) is None:

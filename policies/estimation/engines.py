@@ -32,6 +32,7 @@ _MOSTLY_UNCOUNTED = 0.2  # with a smaller share of counted replies, the rest tea
 _JUDGED_DRAFTS = 10  # a reply with fewer says too little of its acceptance
 _KNOWN = 0.1**2  # the variance below which a usual acceptance is known; about five requests
 _MOST_NOMINAL = 4.0  # steps a token; drafting never makes a workload that much slower than another
+_SAME_DRAFTS = 0.15  # a gap in steps a token; two deviations between means of 20 requests
 _PULL = 0.02  # of nominal steps towards real ones, or their scale would wander without bound
 
 
@@ -90,7 +91,7 @@ class Engine:
             return 1.0
         if self._real.weight and self._nominal.weight:
             return self._real.value / self._nominal.value
-        return None
+        return self.fitter.band.real_steps if self.fitter.band else None
 
     @property
     def is_ailing(self) -> bool:
@@ -123,14 +124,26 @@ class Engine:
         """Equal engines are priced by one line, or errors in their slopes would unbalance them."""
         if own := self.fitter.measured:
             for other in engines:
-                times = other.estimates is self.estimates and other.fitter.measured
-                alike = times and other.watch.collapsed == self.watch.collapsed
-                if other is self or (times and alike and own.resembles(times)):
+                times = other.fitter.measured
+                if other is self or (times and self._drafts_like(other) and own.resembles(times)):
                     self.twin = other
                     return
 
+    def _drafts_like(self, other: "Engine") -> bool:
+        """Engines that declare no setting share no estimates, but their counts can be compared."""
+        if other.watch.collapsed != self.watch.collapsed:
+            return False
+        if other.estimates is self.estimates:
+            return True
+        return (
+            other.setting == self.setting
+            and other.models == self.models
+            and all(each.counts_steps and not each.is_nominal for each in (self, other))
+            and abs(other._real.value - self._real.value) <= _SAME_DRAFTS * self._real.value
+        )
+
     def restart(self, cache: int) -> None:
-        self.load.cache, self.load.unseen = cache, 0
+        self.load.restart(cache)
         self.fitter.recover()
         self.watch = CollapseWatch(lambda: self.fitter.recover())
 
@@ -150,7 +163,7 @@ class Engine:
         self.looks_better = falling or self.watch.is_rising
 
     def read(self, scrape: Scrape, now: float) -> None:
-        self.load.read(scrape, now)
+        self.load.read(scrape, now, self.fitter.mean_steps.value * (self.real_steps or 1.0))
         self._read_length(scrape)
         counts, generated = scrape.acceptance, scrape.generated
         if self.setting is None and generated:

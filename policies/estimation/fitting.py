@@ -4,8 +4,8 @@ from copy import deepcopy
 from math import exp, log, sqrt
 
 from policies.estimation.acceptance import Mean
-from policies.estimation.anomalies import Slowdown, Surprises
-from policies.estimation.estimates import ANY_ENGINE, Estimates
+from policies.estimation.anomalies import Slowdown, Spoilage, Surprises
+from policies.estimation.estimates import ANY_ENGINE, Band, Estimates
 from policies.estimation.observations import Observation
 from policies.estimation.step_times import Point, StepTimes
 from policies.requests import MAX_TOKENS
@@ -16,7 +16,7 @@ SETTLED = 20  # requests within which a surprise is blamed on the estimate, not 
 _WARMING_UP = log(5)  # an unsettled estimate this much too slow came from a cold engine
 _SURE = 0.3  # of the mean request's steps; with fewer, a request counts for less
 _RECENT = 50  # requests behind that mean
-_SPOILT = 0.5**2  # a variance of log step times that even timings alone stay below
+_WILD = 0.6  # a log error; twice the noise of engines that share a CPU
 _CLIP = 3.0  # standard deviations that one request can count for
 _LEAST_STEP, _LONGEST_STEP = 1e-7, 1e4  # seconds; outside these a timing cannot be true
 _MOST_PREFILLED = 2**20  # tokens in a step; vLLM is run with a few percent of this
@@ -27,11 +27,18 @@ class Fitter:
     def __init__(self, name: str, estimates: Estimates) -> None:
         self.slowdown, self.surprises = Slowdown(), Surprises()
         self.mean_steps = Mean()  # of a request
-        self._refitted = False
+        self._spoilage, self._refitted = Spoilage(), False
         self._name, self._curves = name, estimates.step_times
         self.times = self._curves.get(name)
+        self.bands = [] if self.times else estimates.bands  # until it has a line of its own
+        self.band: Band | None = None  # the one in use
         if self.times is None and (shared := self._curves.get(ANY_ENGINE)):
             self.times = deepcopy(shared)
+
+    def choose_band(self, batch: float) -> None:
+        band = next((each for each in self.bands if batch <= each.largest), self.bands[-1])
+        if band is not self.band:
+            self.band, self.times = band, deepcopy(band.times)
 
     @property
     def measured(self) -> StepTimes | None:
@@ -55,6 +62,9 @@ class Fitter:
             return None
         most = 10 * self.mean_steps.value or steps
         self.mean_steps.add(steps if steps < most else most, 1.0, _RECENT)
+        if self.bands:
+            self.choose_band(seen.batch)
+            self.bands = []
         times, point = self.times, self._point(seen, steps, context, seconds)
         predicted = times.predict(*point) if times else seconds
         error = log(seconds / predicted)
@@ -68,13 +78,16 @@ class Fitter:
         weight = steps / sure if steps < sure else 1.0
         if predicted > times.usual:
             weight *= (times.usual / predicted) ** 2
+        if self._spoilage.suspected and self._spoilage.has_ended(error):
+            self._keep(StepTimes.first(seconds, point)).count = MEASURED
+            return 0.0
         if not times.is_heavy(point):
             self.slowdown.add(seconds, point)
             error -= self._follow_shift(times, error, weight, seen.batch)
-        if times.noise > _SPOILT:
-            times.weight = min(times.weight, SETTLED)  # wrong timings got in: forget them quickly
         limit = _CLIP * sqrt(times.noise)
         clipped = limit if error > limit else -limit if error < -limit else error
+        if clipped * clipped * weight > _WILD**2:
+            self._spoilage.suspected = True
         if times.add(seconds * exp(clipped - error), point, clipped, weight):
             self._keep(times)
         if seen.prefill_time:
@@ -88,8 +101,9 @@ class Fitter:
         if shift := self.surprises.shift(error, times.noise / weight):
             if times.weight < SETTLED or not times.covers(batch):
                 times.weight = min(times.weight, SETTLED / 4)  # a bend: learn the slopes anew
-            elif shift > 0:
+            else:
                 self.slowdown.suspect(times, exp(shift))
+            self._spoilage.suspected |= abs(shift) > 2 * _WILD
             self._keep(times).scale(exp(shift))
         return shift
 

@@ -1,6 +1,6 @@
 """What is running on one engine, and how much more it can take."""
 
-from math import inf
+from math import inf, sqrt
 
 from policies.estimation.observations import Observation
 from policies.requests import MAX_SEQUENCES, MAX_TOKENS, Request, Scrape
@@ -11,9 +11,52 @@ _LEAST_HIT_RATE = 0.02  # at 0, no hit would be expected again, and so none woul
 _OLDEST = 100  # mean lifetimes; a greater mean age comes of a wrong timing
 _KV_FULL = 0.9  # above this, a queue is put down to the KV cache and not to the batch limit
 _KV_MEASURABLE = 0.3  # below this usage, rounding to blocks hides the capacity
-_CONFIRMATIONS = 3  # of a queue, before a limit is believed: a burst of prefills queues briefly too
+_CONFIRMATIONS = (
+    3  # scrapes before a queue or a surplus is believed; chosen, as gauges lag a scrape
+)
 _BRIEF_PREFILL = 0.25  # seconds, a quarter of the time between scrapes; longer ones make a queue
-_RETEST = 15  # scrapes without a queue, from which each raises a learned limit a little
+_RETEST = 15  # scrapes without a queue, at most, before a learned limit is tried again; chosen
+_LARGEST_LASTS = 1000  # scrapes; chosen so that one peak of a day is compared with the last
+_VENTURE = 0.1  # past the largest batch, between scrapes: a wait of a tenth of an answer at most
+_ANY_ENGINE_RUNS = 32  # sequences; chosen, as an eighth of vLLM's smallest default limit on a GPU
+_WAVER = 0.02  # of a full batch: about those that end in one step, whose places are not yet filled
+
+
+class LimitFinder:
+    """Finds a batch limit that was not declared: a long queue behind the largest batch yet.
+
+    A busy engine always has a few waiting, which came during its present step. Were they taken for
+    a queue, the router would hold the engine at that load, and so confirm its own mistake. For the
+    same reason a limit is tried again once its queue has gone.
+    """
+
+    def __init__(self) -> None:
+        self._found = inf
+        self._largest = 0.0  # batch, lately
+        self._calm = 0  # scrapes since the last queue
+        self._patience = 0  # calm scrapes before a retest; one more each time that the limit holds
+        self._beyond = 0.0  # sequences by which a retest exceeds the limit
+        self._witnessed = False  # the gateways' own count bore the queue out
+
+    @property
+    def proven(self) -> float:
+        """A load that is not far beyond any that has run, so that no long queue can come of it."""
+        return max(self._largest * (1 + _VENTURE), _ANY_ENGINE_RUNS) if self._largest else inf
+
+    def read(self, running: int, waiting: int, sent: int, steps: float) -> float:
+        """Returns the limit to route by. `sent` are the sequences that the gateways have there."""
+        self._largest = max(self._largest * (1 - 1 / _LARGEST_LASTS), min(running, sent))
+        self._calm += 1
+        disproved = running > self._found + self._beyond / 2
+        if disproved or (self._calm > _RETEST and not self._witnessed):
+            self._found, self._patience = inf, 0
+        arrivals = running / steps if steps else _WAVER * running  # in a step, by Little's law
+        queued = waiting > arrivals + 3 * sqrt(arrivals)  # three deviations of a Poisson count
+        if queued and running and running >= self._largest * (1 - _WAVER):
+            self._found = max(running, round(self._largest))
+            self._calm, self._patience = 0, min(self._patience + 1, _RETEST)
+            self._beyond, self._witnessed = 1 + int(_WAVER * running), sent > running
+        return max(self._found + self._beyond * (self._calm > self._patience), running)
 
 
 class Load:
@@ -29,6 +72,7 @@ class Load:
         self.capped = 0  # requests from this process whose draft length a rule caps
         self.unserved = 0  # requests that it lately turned away; halves with each scrape or answer
         self.limit: float = batch_limit or inf  # sequences
+        self.proven = inf  # sequences that may be sent without fear of a limit not yet found
         self.kv_tokens: float = inf  # context that fills the KV cache
 
         self.cache = -1  # names this run's prefix cache
@@ -49,8 +93,7 @@ class Load:
         self._burst = 0
         self._burst_view = (-inf, 0)
         self._surplus = [0] * _CONFIRMATIONS
-        self._queues: list[float] = []
-        self._calm = 0
+        self._finder = LimitFinder()
 
     @property
     def total(self) -> int:
@@ -136,7 +179,13 @@ class Load:
         self.progress += _GAIN * (progress - self.progress)
         return seen.prompts + progress * seen.batch
 
-    def read(self, scrape: Scrape, now: float) -> None:
+    def restart(self, cache: int) -> None:
+        """The engine is a new process, perhaps with other flags."""
+        self.cache, self.unseen = cache, 0
+        self.limit, self._finder = self.batch_limit or inf, LimitFinder()
+
+    def read(self, scrape: Scrape, now: float, steps: float = 0.0) -> None:
+        """`steps` is how many a request takes, or 0 if that is unknown."""
         self.advance(now)
         self.unserved //= 2
         running, waiting, usage = scrape.running, scrape.waiting or 0, scrape.kv_usage
@@ -149,22 +198,11 @@ class Load:
         self._surplus = [*self._surplus[1:], max(surplus, 0) if scrape.generated else 0]
         self.unseen = min(self._surplus)
         self._read_kv(running, usage, scrape.kv_capacity)
-        self._read_limit(running, bool(waiting) and usage < _KV_FULL, now)
-
-    def _read_limit(self, running: int, queueing: bool, now: float) -> None:
-        """A queue behind the same number of sequences, scrape after scrape, shows the limit."""
-        if self.batch_limit:
-            return
-        if queueing and running and self.prefilling_until < now + _BRIEF_PREFILL:
-            self._calm = 0
-            self._queues = queues = [*self._queues[1 - _CONFIRMATIONS :], running]
-            if len(queues) == _CONFIRMATIONS and max(queues) <= min(queues) * 1.02:
-                self.limit = min(queues)
-        else:
-            self._queues, self._calm = [], self._calm + 1
-            if self._calm >= _RETEST:
-                self.limit = self.limit * 1.05 + 1
-        self.limit = max(self.limit, running)
+        if not self.batch_limit:
+            explained = usage >= _KV_FULL or self.prefilling_until >= now + _BRIEF_PREFILL
+            sent = self.sequences + self.elsewhere
+            self.limit = self._finder.read(running, 0 if explained else waiting, sent, steps)
+            self.proven = self._finder.proven if self.limit == inf else inf
 
     def _read_kv(self, running: int, usage: float, capacity: int | None) -> None:
         if capacity and 0 < capacity <= MAX_TOKENS:

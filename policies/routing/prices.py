@@ -13,7 +13,8 @@ from policies.estimation.engines import Engine
 from policies.requests import Request
 from policies.routing.affinity import Matches, cached_tokens
 
-_WAITING_PENALTY = 2.0  # times the request's own decoding; about the most that drafters gain
+_VENTURE_PENALTY = 4.0  # likewise, for each deviation of a Poisson count past a proven load
+_WAITING_PENALTY = 0.75  # times the request's own decoding, for each that waits for a place; tuned
 MOST_KNOCK_ON = 3.0  # tuned: 1 loses 4% on conversations, and 4 loses 1% on a busy dense model
 _EDGE_PENALTY = 1.0  # times the request's own decoding, where drafting would stop; tuned
 _new = tuple.__new__  # skips the slow constructor that NamedTuple generates
@@ -48,6 +49,9 @@ class Enquiry(NamedTuple):
 def price(engine: Engine, enquiry: Enquiry, total: float, now: float) -> Price | None:
     """Price an engine that has `total` sequences, or return None if it was not yet measured."""
     request, output, matches, cap, shared = enquiry
+    if engine.fitter.bands:
+        engine.twin = engine
+        engine.fitter.choose_band(total + request.sequences)
     load, sequences, times = engine.load, request.sequences, engine.twin.fitter.measured
     if times is None:
         return None
@@ -82,7 +86,9 @@ def price(engine: Engine, enquiry: Enquiry, total: float, now: float) -> Price |
             # free on a slower engine comes first.
             delay = decode * waiting / batch
             if batch >= load.limit:
-                delay += decode * min(waiting / 2, _WAITING_PENALTY)
+                delay += decode * waiting * _WAITING_PENALTY
+    elif batch > load.proven:
+        queue += decode * (batch - load.proven) / sqrt(batch) * _VENTURE_PENALTY
     if shared and batch > sequences:
         # Those it delays stay longer, and so delay others in turn. By Little's law that multiplies
         # the delay by the step over its fixed part, a ratio too noisy to trust beyond a point.

@@ -37,6 +37,8 @@ def describe(
     engine: Engine, workloads: Sequence[str], traffic: Iterable[ModelTraffic]
 ) -> dict[str, Any]:
     traffic = list(traffic)
+    if engine.fitter.bands:
+        engine.fitter.choose_band(engine.load.total)
     report: dict[str, Any] = {
         "source": engine.source and engine.source.value,
         "step_time": None,

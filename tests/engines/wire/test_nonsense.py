@@ -23,6 +23,7 @@ ODD = [
     *(b"18446744073709551615", b"1e308", b"1e999", b"NaN", b"-Infinity", b"null", b'"7"', b"[]"),
 ]
 NUMBER = re.compile(rb"(?<=[ :,\[])[0-9][0-9.e+-]*(?=[,\]}\n])")
+REPLY = Capture("spec_chat").body
 STEPS, STEP_TIME, USERS = 4, 0.02, 8  # the captured reply made 15 tokens in 4 steps
 
 
@@ -60,7 +61,7 @@ class Pool:
         return NUMBER.sub(swap, text) if damage and engine.name == "a" else text
 
     def _answer(self, placement, damage):
-        engine, reply = placement.engine, json.loads(Capture("spec_chat").body)
+        engine, reply = placement.engine, json.loads(REPLY)
         step = 1000 * STEP_TIME * (0.6 + 0.05 * self._load(engine))
         reply["metrics"] |= {"time_to_first_token_ms": step, "generation_time_ms": STEPS * step}
         feedback = decode(self._damaged(engine, json.dumps(reply).encode(), damage))
@@ -107,11 +108,21 @@ def test_estimates_are_finite_recover_and_can_be_stored(seed):
         stored = json.loads(json.dumps(pool.router.dump(), allow_nan=False))
         (other := Router(Random(0))).load(stored)
         assert json.loads(json.dumps(other.dump())) == stored
-    pool.run(800, damage=0)
-    assert 50 <= pool.run(200, damage=0)["a"] <= 150
+    pool.run(300, damage=0)
+    assert 80 <= pool.run(200, damage=0)["a"] <= 120
     a, b = pool.estimates()
     assert a["workloads"]["chat"]["tokens_per_step"] == pytest.approx(15 / STEPS, rel=0.1)
     assert a["step_time"] == pytest.approx(b["step_time"], rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_engine_has_its_half_back_soon_after_six_seconds_of_nonsense(seed):
+    pool = Pool(Random(seed), None)
+    pool.run(100, damage=0)
+    pool.run(480, damage=0.5)
+    pool.run(100, damage=0)
+    assert 40 <= pool.run(100, damage=0)["a"] <= 60
+    assert not pool.estimates()[0]["warnings"]
 
 
 @pytest.mark.parametrize("value", [b"18446744073709551615", b"1e6", b"-1", b"NaN", b"+Inf", b"x"])

@@ -1,5 +1,5 @@
 import json
-from math import exp, log
+from math import exp, inf, log
 from pathlib import Path
 from random import Random
 
@@ -119,6 +119,60 @@ def test_wrong_gauges_leave_nothing_behind(wrong):
     assert (load.total, load.cache_size) == (1, 500_000)
     assert load.kv_tokens == pytest.approx(500_000)
     assert load.limit > 128
+
+
+def limit_after(*scrapes):
+    """Each is the sequences running and waiting, all sent by the gateway; answers take 90 steps."""
+    load = Load()
+    for second, (running, waiting) in enumerate(scrapes):
+        load.sequences = running + waiting
+        load.read(Scrape(running, waiting, 0.2, 500_000, 100), second, steps=90)
+    return load.limit
+
+
+def test_requests_that_wait_for_the_next_step_show_no_limit():
+    assert limit_after(*[(160, 3)] * 20) == inf
+
+
+def test_a_queue_shows_the_limit_at_once_but_only_behind_the_largest_batch():
+    assert limit_after((200, 0), (256, 40)) == 256
+    assert limit_after((256, 0), (200, 40)) == inf
+
+
+def test_a_limit_outlasts_a_lull_and_ends_when_the_engine_runs_more():
+    learned = [(256, 40), *[(10, 0)] * 500]
+    assert 256 < limit_after(*learned) < 265
+    assert limit_after(*learned, (261, 0)) == inf
+
+
+def test_a_return_to_the_usual_step_is_no_slowdown():
+    slowdown, usual = Slowdown(), fitted(lambda *_: 0.02, (12, 20), requests=30)
+    slowdown.suspect(usual, 1e-3), slowdown.suspect(usual, 1e3)
+    assert not slowdown.is_slow
+    slowdown.suspect(usual, 2)
+    assert slowdown.is_slow
+
+
+def test_each_load_band_of_the_last_release_prices_its_own_load():
+    stored = json.loads(RELEASED.read_text())
+    identity, old = next(each for each in stored["estimates"].items() if each[1]["edges"])
+    first, router, engine = Router(Random(0)), Router(Random(0)), Engine("a", identity, None)
+    first.load(stored)
+    router.load(json.loads(json.dumps(first.dump())))
+    router.add(engine)
+    requests = 0
+    for band in old["bands"].values():
+        times, code = band["step_times"], band["acceptance"]["workloads"]["code"]["by_traits"]["0"]
+        curve, batch = times["curve"], round(times["batch"])
+        step = curve["fixed"] + curve["slope"] * batch + curve["context_slope"] * times["context"]
+        step += curve["prefill_time_per_token"] * times["prefill"]
+        engine.load.elsewhere, requests = batch, requests + code["count"]
+        shown = router.describe(engine, ["code"])
+        assert shown["step_time"] == pytest.approx(step, rel=0.02)
+        assert shown["workloads"]["code"]["tokens_per_step"] == pytest.approx(
+            1 / code["mean"], rel=0.06
+        )
+    assert engine.estimates.workloads["code"].requests == requests
 
 
 def test_the_last_releases_estimates_are_migrated_and_stored_again():

@@ -116,6 +116,13 @@ def test_a_full_engine_is_recognised_and_its_queue_is_priced(limit):
     assert any(cost["queue"] for _, one in run.router.recent(200) for cost in one["costs"])
 
 
+def test_no_long_queue_forms_on_a_fast_engine_while_a_slow_one_has_room():
+    run = Simulation(GEMMA, MIXED, users=480, assumptions=replace(DEFAULT, batch_limit=128))
+    run.run(1000)
+    run.run(500)
+    assert max(len(slot.model.waiting) for slot in run.slots.values()) < 12
+
+
 def test_a_shortlist_routes_64_engines_nearly_as_well_as_pricing_them_all():
     adaptive, run = speed("adaptive", MIXED * 16, users=256)
     assert adaptive > 0.96 * speed("ideal", MIXED * 16, users=256)[0]
