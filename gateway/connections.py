@@ -8,10 +8,11 @@ import logging
 import socket
 import time
 from collections.abc import Callable
+from types import MethodType
 from typing import cast
 
 import httptools
-from starlette.types import Scope
+from starlette.types import Scope, Send
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
@@ -107,26 +108,26 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
-class _HeadWithBody:
-    """Stands in for a reply's transport, to send its head and the start of its body in one write.
+async def send_whole(
+    send: Send, status: int, headers: list[tuple[bytes, bytes]], body: bytes
+) -> None:
+    """What two messages to uvicorn's `send` would do, in one write. The headers must be valid.
 
     A second write would be a second system call and packet, and a tenth of a request's CPU.
     """
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle, self._transport, self._head = cycle, cycle.transport, b""
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._cycle.transport = self._transport
-            self._transport.writelines((self._head, data))
-        elif self._cycle.response_started:
-            self._head = data
-        else:
-            self._transport.write(data)  # 100 Continue
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._transport, name)
+    cycle = cast(RequestResponseCycle, cast(MethodType, send).__self__)
+    if cycle.flow.write_paused and not cycle.disconnected:
+        await cycle.flow.drain()
+    if cycle.disconnected:
+        return
+    lines = [b"%b: %b\r\n" % header for header in cycle.default_headers + headers]
+    closing = b"" if cycle.keep_alive else b"connection: close\r\n"
+    head = (STATUS_LINE[status], b"".join(lines), closing, len(body))
+    cycle.transport.writelines((b"%b%b%bcontent-length: %d\r\n\r\n" % head, body))
+    cycle.response_started = cycle.response_complete = True
+    if not cycle.keep_alive:
+        cycle.transport.close()
+    cycle.on_response()
 
 
 class ClientConnection(HttpToolsProtocol):
@@ -164,8 +165,6 @@ class ClientConnection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         super().on_headers_complete()
         cast(Scope, self.scope)[LOST] = self._lost
-        if self.scope["method"] == "POST":  # a reply to HEAD has no second write
-            self.cycle.transport = cast(asyncio.Transport, _HeadWithBody(self.cycle))
 
     def on_body(self, body: bytes) -> None:
         self._head = 0

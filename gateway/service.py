@@ -4,7 +4,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from gateway.access import Access
 from gateway.capture.recorder import Recorder
@@ -20,7 +20,6 @@ from gateway.pool.endpoints import Endpoint
 from gateway.pool.fleet import Fleet
 from gateway.pool.launcher import Launcher
 from gateway.pool.rollouts import STORED_VERSION, from_stored
-from gateway.relay.calls import Call
 from gateway.relay.decoding import Decoder
 from gateway.relay.dispatch import Dispatcher
 from gateway.relay.intake import Intake
@@ -69,7 +68,7 @@ class Gateway:
         self._intake = Intake(fleet, self._decoder, self.classifier)
         self.dispatcher = Dispatcher(fleet, router, config.limits, sharing.learning.share)
         self.recorder = recorder = Recorder(fleet, self._decoder, warn)
-        ended: list[Callable[[Call], None]] = [recorder.finish, self.monitoring.end]
+        ended = [self.dispatcher.learn, recorder.finish, self.monitoring.end]
         self.relay = Relay(access, fleet, self._intake, self.dispatcher, recorder.consider, ended)
 
     @contextlib.asynccontextmanager

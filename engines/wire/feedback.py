@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -121,8 +120,7 @@ def decode(body: bytes) -> Feedback:
         return Feedback()
 
 
-@dataclass(slots=True)
-class Exchange:
+class Exchange(msgspec.Struct, gc=False):
     """What the gateway saw for itself of one exchange."""
 
     elapsed: float  # seconds

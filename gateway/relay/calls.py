@@ -3,17 +3,18 @@
 import random
 import re
 import time
-from collections.abc import Iterable
 from enum import StrEnum
 
 from starlette.types import Scope, Send
 
 from engines.wire.dialects import Dialect
 from gateway.access import Key
+from gateway.connections import send_whole
 from gateway.errors import ApiError
 from gateway.relay.bodies import Body, Upload
 from gateway.relay.sizes import Size
 from gateway.relay.taps import Tap
+from policies.estimation.observations import Observation
 from policies.requests import Outcome, Request
 
 Headers = list[tuple[bytes, bytes]]
@@ -66,6 +67,7 @@ class Call:
     result = Result.HUNG_UP
     error_code: str | None = None  # of an error that the gateway made itself
     outcome: Outcome | None = None
+    observation: Observation | None = None
     used_tokens = 0  # counted, or estimated where the reply did not say
 
     def __init__(self, scope: Scope, dialect: Dialect, send: Send) -> None:
@@ -94,11 +96,19 @@ class Call:
         lines.append(b"x-request-id: %b\r\n" % self.id.encode())
         return b"".join(lines)
 
-    async def begin(
-        self, status: int, relayed: Iterable[tuple[bytes, bytes]], own: Headers
-    ) -> None:
+    async def begin(self, status: int, relayed: Headers, own: Headers) -> None:
+        headers = self._answering(status, relayed) + own
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self.result = (
+            Result.OK if status < 400 else Result.REFUSED if status < 500 else Result.FAILED
+        )
+        await send_whole(self.send, status, self._answering(status, headers), body)
+
+    def _answering(self, status: int, relayed: Headers) -> Headers:
+        """Note that the reply begins, and return its headers."""
         headers = [header for header in relayed if header[0] not in _NOT_FOR_CLIENTS]
-        headers += own
         headers.append((b"x-request-id", self.id.encode()))
         if self.request and self.request.workload:
             headers.append((b"x-draftgate-workload", self.request.workload.encode()))
@@ -107,14 +117,7 @@ class Call:
         self.status, self.answered, self.body = status, time.monotonic(), []
         if self.upload and not self.tap:  # which keeps the body to the end
             self.upload.release()
-        await self.send({"type": "http.response.start", "status": status, "headers": headers})
-
-    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
-        self.result = (
-            Result.OK if status < 400 else Result.REFUSED if status < 500 else Result.FAILED
-        )
-        await self.begin(status, headers, [(b"content-length", b"%d" % len(body))])
-        await self.send({"type": "http.response.body", "body": body})
+        return headers
 
     async def fail(self, error: ApiError) -> None:
         """Tell the client, as a status if that is still possible and as a last event if not."""

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import msgspec
+
 from gateway.config.schema import LimitsConfig
 from gateway.errors import ApiError
 from gateway.pool.fleet import Fleet
@@ -17,8 +19,7 @@ from policies.routing.placements import Placement
 from policies.routing.router import Router
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(msgspec.Struct, eq=False):
     """A call's place on an engine. It must be handed back to `Dispatcher.release`."""
 
     upstream: Upstream
@@ -99,15 +100,21 @@ class Dispatcher:
             self._queue.pop(waiter, None)
             call.queued += time.monotonic() - began
 
-    def release(self, ticket: Ticket, outcome: Outcome | None, refused: bool = False) -> None:
-        """Learn from the outcome, and pass the place on. `refused`: it was busy or broken."""
+    def release(
+        self, ticket: Ticket, outcome: Outcome | None, refused: bool = False
+    ) -> Observation | None:
+        """Pass the room on, and return what there is to learn. `refused`: it was busy or broken."""
         placement, now = ticket.placement, time.monotonic()
         del ticket.upstream.monitor.prompts[ticket]
-        if placement and (observation := self._router.finish(placement, outcome, now, refused)):
-            self._router.learn(observation, now)
-            self._share(observation)
+        observation = self._router.finish(placement, outcome, now, refused) if placement else None
         if self._queue:
             self.advance(ticket.upstream)
+        return observation
+
+    def learn(self, call: Call) -> None:
+        if call.observation:
+            self._router.learn(call.observation, call.ended)
+            self._share(call.observation)
 
     def advance(self, freed: Upstream | None = None) -> None:
         """Give waiting calls whatever room there is now, oldest first."""

@@ -20,6 +20,7 @@ from gateway.relay.calls import Call, Result
 from gateway.relay.dispatch import Dispatcher
 from gateway.relay.intake import Intake
 from gateway.relay.stored import StoredResponses
+from gateway.tasks import Backlog
 from policies.admission.breakers import RetryBudget
 from policies.admission.quotas import Refusal
 
@@ -38,10 +39,12 @@ class Relay:
         capture: Callable[[Call], Awaitable[None]],
         listeners: list[Callable[[Call], None]],
     ) -> None:
-        """`capture` gets each call before it is sent, and `listeners` once it has ended."""
+        """`capture` gets each call before it is sent, and `listeners` just after its end."""
         self.listeners = listeners
         self._access, self._fleet, self._intake = access, fleet, intake
         self._dispatcher, self._capture = dispatcher, capture
+        self._open = 0  # calls
+        self._ended = Backlog(listeners)
         self._budget = RetryBudget()
         self._memory = BodyMemory()
         self._stored = StoredResponses(fleet)
@@ -49,6 +52,7 @@ class Relay:
     async def handle(self, scope: Scope, receive: Receive, send: Send, dialect: Dialect) -> None:
         """Serve one request, and see that it ends in an answer or an error, never in silence."""
         call = Call(scope, dialect, send)
+        self._open += 1
         try:
             await self._serve(call, receive)
         except ApiError as error:
@@ -65,8 +69,8 @@ class Relay:
             call.ended = time.monotonic()
             if call.upload:
                 call.upload.release()
-            for listener in self.listeners:
-                listener(call)
+            self._open -= 1
+            self._ended.add(call, more_coming=self._open > 0)
 
     async def _serve(self, call: Call, receive: Receive) -> None:
         call.key = self._access.client(call.headers)
@@ -126,7 +130,7 @@ class Relay:
             return (failure := await attempt.run())
         finally:
             refused = failure is not None and failure.shows_load
-            self._dispatcher.release(ticket, attempt.outcome, refused)
+            call.observation = self._dispatcher.release(ticket, attempt.outcome, refused)
             if call.dialect is RESPONSES:
                 self._stored.note(attempt.reply_id, ticket.upstream)
 

@@ -1,7 +1,9 @@
 """How much a request asks for, on any route, estimated without the tokenizer."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from engines.wire.dialects import COMPLETIONS, EMBEDDINGS, Dialect
 from policies.prefixes import Prefixes, measure_bare, measure_batch, measure_turns
@@ -14,7 +16,7 @@ _USUAL_ANSWER = 256  # tokens
 _BYTES_PER_EMBEDDING = 8192  # a token of `prompt_embeds`: 3,072 values of 2 bytes, in base64
 
 
-class Size(NamedTuple):
+class Size(msgspec.Struct, frozen=True, gc=False):
     prompt_tokens: int = 0  # of all prompts together
     prompts: int = 1
     sequences: int = 1  # `n`, times the prompts
