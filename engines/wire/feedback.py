@@ -3,7 +3,7 @@
 import json
 import re
 from itertools import accumulate
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,6 +15,29 @@ _CLOCK_SLACK = 0.05  # seconds by which an engine's own timing may exceed ours
 # Inside a JSON string every quote has a backslash, so no text can match this.
 _ABORTED = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
 _ABSENT = msgspec.Raw()
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=_MAX_COUNT)]
+
+
+class _Usage(msgspec.Struct, gc=False):
+    """In the words of any of the APIs."""
+
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
+    input_tokens: _Count | None = None
+    output_tokens: _Count | None = None
+    cache_read_input_tokens: _Count | None = None
+    cache_creation_input_tokens: _Count | None = None
+    prompt_tokens_details: Any = None
+    input_tokens_details: Any = None
+
+
+class _Drafts(msgspec.Struct, gc=False):
+    num_spec_steps: _Count
+    num_draft_tokens: _Count
+    num_accepted_draft_tokens: _Count
+    acceptance_histogram: list[_Count]  # entry i: steps that accepted exactly i
+    num_verified_draft_tokens: _Count | None = None  # fewer, under adaptive verification
 
 
 class Feedback(msgspec.Struct, gc=False):
@@ -49,7 +72,7 @@ class Feedback(msgspec.Struct, gc=False):
             return self.role == "assistant" and self.stop_reason is None
         # For most models /v1/responses says `completed`, which shows only if there is no token.
         status = self.status or _field(self.response, "status")
-        tokens = _count(self.usage or _field(self.response, "usage"), "output_tokens")
+        tokens = _field(self.usage or _field(self.response, "usage"), "output_tokens")
         return status == "cancelled" or (status == "completed" and tokens == 0)
 
     @property
@@ -72,33 +95,24 @@ class Feedback(msgspec.Struct, gc=False):
         if isinstance(usage := event.usage or inner.get("usage"), dict):
             self.usage = (self.usage or {}) | usage
 
-    @property
-    def prompt_tokens(self) -> int | None:
-        """All of them. /v1/messages counts those that the cache read or wrote apart."""
-        usage = self.usage
-        if tokens := _count(usage, "prompt_tokens"):
-            return tokens
-        if (tokens := _count(usage, "input_tokens")) is None:
-            return None
-        read = _count(usage, "cache_read_input_tokens") or 0
-        return tokens + read + (_count(usage, "cache_creation_input_tokens") or 0)
-
-    @property
-    def output_tokens(self) -> int | None:
-        return _count(self.usage, "completion_tokens") or _count(self.usage, "output_tokens")
-
-    @property
-    def cached_tokens(self) -> int | None:
-        details = _field(self.usage, "prompt_tokens_details")
-        cached = _count(details or _field(self.usage, "input_tokens_details"), "cached_tokens")
-        if cached is None:
-            cached = _count(self.usage, "cache_read_input_tokens")
-        return cached if cached is not None and cached <= (self.prompt_tokens or 0) else None
-
-    def limit_usage(self, prompt_tokens: int, output_tokens: int) -> None:
-        """Forget a usage that is beyond what the request can have taken."""
-        if (self.prompt_tokens or 0) > prompt_tokens or (self.output_tokens or 0) > output_tokens:
-            self.usage = None
+    def counts(
+        self, most_prompt: int = _MAX_COUNT, most_output: int = _MAX_COUNT
+    ) -> tuple[int | None, int | None, int | None]:
+        """Prompt, output and cached tokens. All are None if the request can't have taken them."""
+        try:
+            usage = msgspec.convert(self.usage, _Usage)
+        except ValueError:
+            return None, None, None
+        prompt, output = usage.prompt_tokens or None, usage.completion_tokens or usage.output_tokens
+        cached = usage.cache_read_input_tokens
+        if not prompt and usage.input_tokens is not None:  # /v1/messages leaves out the cache's
+            prompt = usage.input_tokens + (cached or 0) + (usage.cache_creation_input_tokens or 0)
+        if (prompt or 0) > most_prompt or (output or 0) > most_output:
+            return None, None, None
+        if details := usage.prompt_tokens_details or usage.input_tokens_details:
+            cached = _field(details, "cached_tokens")
+        credible = type(cached) is int and 0 <= cached <= (prompt or 0)
+        return prompt, output, cached if credible else None
 
 
 _decoder = msgspec.json.Decoder(Feedback)
@@ -128,17 +142,20 @@ class Exchange(msgspec.Struct, gc=False):
     plain: bool = False  # the engine is known not to speculate
     ttft: float | None = None  # seconds after sending; streams only
     token_events: int | None = None  # only where an event stands for a step
+    most_prompt: int = _MAX_COUNT  # tokens that the request can have taken
+    most_output: int = _MAX_COUNT
 
 
 def outcome_of(feedback: Feedback, seen: Exchange) -> Outcome | None:
     """The best account that the reply allows, or None if it doesn't say how long it was."""
-    tokens = feedback.output_tokens
+    prompt, tokens, cached = feedback.counts(seen.most_prompt, seen.most_output)
     if tokens is None:
         return None
-    limit = seen.elapsed * 1.05 + _CLOCK_SLACK
-    queue = _seconds(feedback.metrics, "queue_time_ms", limit)
-    prefill = _seconds(feedback.metrics, "time_to_first_token_ms", limit) or None
-    decode = _seconds(feedback.metrics, "generation_time_ms", limit) or None
+    metrics = feedback.metrics if type(feedback.metrics) is dict else {}
+    limit = (seen.elapsed * 1.05 + _CLOCK_SLACK) * 1000
+    queue = _seconds(metrics.get("queue_time_ms"), limit)
+    prefill = _seconds(metrics.get("time_to_first_token_ms"), limit) or None
+    decode = _seconds(metrics.get("generation_time_ms"), limit) or None
     if decode is not None and decode < (tokens / seen.sequences - 1) / _FASTEST:
         decode = None
     timed_by_engine = decode is not None
@@ -147,7 +164,7 @@ def outcome_of(feedback: Feedback, seen: Exchange) -> Outcome | None:
 
     source, steps, acceptance = Source.TIMINGS, None, None
     if seen.sequences == 1 and tokens > 1:
-        counts = _field(feedback.metrics, "speculative_decoding")
+        counts = metrics.get("speculative_decoding")
         acceptance = _acceptance(counts, tokens) if counts else None
         if acceptance:
             # Not the engine's mean accepted length, which leaves out steps that had no draft.
@@ -164,8 +181,8 @@ def outcome_of(feedback: Feedback, seen: Exchange) -> Outcome | None:
         source=source,
         steps=steps,
         acceptance=acceptance,
-        prompt_tokens=feedback.prompt_tokens,
-        cached_tokens=feedback.cached_tokens,
+        prompt_tokens=prompt,
+        cached_tokens=cached,
         queue_time=queue,
         prefill_time=prefill,
         decode_time=decode,
@@ -173,16 +190,14 @@ def outcome_of(feedback: Feedback, seen: Exchange) -> Outcome | None:
 
 
 def _acceptance(counts: Any, tokens: int) -> Acceptance | None:
-    drafts = _count(counts, "num_spec_steps")
-    drafted = _count(counts, "num_draft_tokens")
-    accepted = _count(counts, "num_accepted_draft_tokens")
-    histogram = _field(counts, "acceptance_histogram")  # entry i: steps that accepted exactly i
-    if drafts is None or drafted is None or accepted is None:
+    try:
+        read = msgspec.convert(counts, _Drafts)
+    except ValueError:
         return None
-    if not isinstance(histogram, list) or not 1 < len(histogram) <= MAX_DRAFT_LENGTH + 1:
+    drafts, drafted, accepted, histogram, verified = msgspec.structs.astuple(read)
+    if not 1 < len(histogram) <= MAX_DRAFT_LENGTH + 1:
         return None
-    if not all(type(steps) is int and steps >= 0 for steps in histogram):
-        return None
+    drafted = drafted if verified is None else verified
     length = len(histogram) - 1
     per_position = tuple(accumulate(histogram[:0:-1]))[::-1]
     adds_up = sum(histogram) == drafts and sum(per_position) == accepted
@@ -195,11 +210,6 @@ def _field(holder: Any, name: str) -> Any:
     return holder.get(name) if type(holder) is dict else None
 
 
-def _count(holder: Any, name: str) -> int | None:
-    value = _field(holder, name)
-    return value if type(value) is int and 0 <= value < _MAX_COUNT else None
-
-
-def _seconds(holder: Any, name: str, limit: float) -> float | None:
-    value = _field(holder, name)
-    return value / 1000 if type(value) in (int, float) and 0 <= value <= limit * 1000 else None
+def _seconds(milliseconds: Any, most: float) -> float | None:
+    credible = type(milliseconds) in (int, float) and 0 <= milliseconds <= most
+    return milliseconds / 1000 if credible else None

@@ -196,13 +196,17 @@ class Attempt:
         model = upstream.monitor.models.get(request.model)
         context = (model.context if model else None) or _LONGEST_CONTEXT
         most = min(request.max_tokens or context, context) * request.sequences
-        feedback.limit_usage(context * call.size.prompts + 4 * call.size.prompt_tokens, most)
-        call.used_tokens = feedback.prompt_tokens or call.size.prompt_tokens
+        prompt = context * call.size.prompts + 4 * call.size.prompt_tokens
         if call.dialect.generates:
             elapsed = time.monotonic() - self._sent
-            seen = Exchange(elapsed, request.sequences, upstream.plain, ttft, events)
-            call.outcome = self.outcome = outcome = outcome_of(feedback, seen)
-            call.used_tokens += outcome.output_tokens if outcome else min(guess, most)
+            seen = Exchange(elapsed, request.sequences, upstream.plain, ttft, events, prompt, most)
+            call.outcome = self.outcome = outcome_of(feedback, seen)
+        if outcome := self.outcome:
+            counted, output = outcome.prompt_tokens, outcome.output_tokens
+        else:
+            counted = feedback.counts(prompt, most)[0]
+            output = min(guess, most) if call.dialect.generates else 0
+        call.used_tokens = (counted or call.size.prompt_tokens) + output
 
     def _failure(
         self, verdict: Verdict, reply: Connection, body: bytes, feedback: Feedback

@@ -52,6 +52,8 @@ def parse_body(body: bytes) -> dict[str, Any]:
         raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if type(fields) is not dict:
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+    if len(body) <= _INLINE_MARKS and body.count(b"{") + body.count(b"[") <= MAX_DEPTH:
+        return fields
     level: list[Any] = [fields]
     for _ in range(MAX_DEPTH):
         level = [

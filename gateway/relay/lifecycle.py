@@ -79,7 +79,7 @@ class Relay:
         call.upload = Upload(self._memory, self._dispatcher.limits)
         call.body = await call.upload.read(receive, call.headers, ARRIVED in call.scope)
         await (self._stored if call.dialect is STORED else self._intake).take_in(call)
-        await asyncio.sleep(0)
+        await asyncio.sleep(0)  # this turn's other bodies are read while the cache holds that code
         excluded = await self._stored.other_engines(call) if call.follows else set()
         await self._capture(call)
         if call.key and (refusal := call.key.quota.admit(call.size.deposit, time.monotonic())):

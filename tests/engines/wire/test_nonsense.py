@@ -68,8 +68,8 @@ class Pool:
         self.answered[engine.name] += 1
         outcome = None
         if judge_reply(CHAT, 200, b"", feedback) is Verdict.SERVED:
-            feedback.limit_usage(2048, 20)
-            outcome = outcome_of(feedback, Exchange(self.now - placement.started))
+            seen = Exchange(self.now - placement.started, most_prompt=2048, most_output=20)
+            outcome = outcome_of(feedback, seen)
         if observation := self.router.finish(placement, outcome, self.now):
             self.router.learn(observation, self.now)
 

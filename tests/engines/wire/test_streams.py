@@ -50,7 +50,7 @@ def test_whatever_the_text_and_the_split_each_event_passes_when_it_is_whole(
         whole = [each for at, each in enumerate(events) if sum(map(len, events[: at + 1])) <= end]
         assert passed == b"".join(each for each in whole if not (hide and each is usage))
         assert stream.ended == (end == len(body))
-    assert (stream.events, stream.error, stream.feedback.output_tokens) == (len(texts), None, 7)
+    assert (stream.events, stream.error, stream.feedback.counts()[1]) == (len(texts), None, 7)
 
 
 @given(
@@ -74,7 +74,7 @@ def test_the_other_apis_end_and_count_in_their_own_way(dialect, name):
     assert not stream.ended
     stream.feed(last)
     assert (stream.ended, stream.error) == (True, None)
-    assert (stream.feedback.prompt_tokens, stream.feedback.output_tokens) == (50, 16)
+    assert stream.feedback.counts()[:2] == (50, 16)
 
 
 def test_usage_on_a_token_event_is_not_hidden():
