@@ -14,11 +14,17 @@ from engines.wire.client import EngineError
 from engines.wire.lengths import PinRefused
 from gateway.errors import ApiError
 from gateway.monitoring.history import WINDOWS
+from gateway.monitoring.recent import RUNNING, Search
+from gateway.monitoring.savings.reports import MAX_PRICE
+from gateway.monitoring.savings.stores import DAYS
 from gateway.pool.upstreams import Upstream
+from gateway.relay.calls import Result
 from gateway.service import Gateway
-from policies.requests import MAX_DRAFT_LENGTH
+from gateway.tuning.adviser import heeding
+from policies.requests import MAX_DRAFT_LENGTH, UNCLASSIFIED
 
 VERSION = version("draftgate")
+_RESULTS = (*Result, RUNNING)
 
 
 def admin_routes(gateway: Gateway) -> APIRouter:
@@ -40,19 +46,41 @@ def admin_routes(gateway: Gateway) -> APIRouter:
             raise ApiError(400, "invalid_parameter", message, param="window")
         return _json(gateway.monitoring.history.report(window))
 
+    @routes.get("/report")
+    async def report(
+        days: Annotated[int, Query(ge=1, le=DAYS)] = 7,
+        gpu_hour_price: Annotated[float | None, Query(ge=0, le=MAX_PRICE)] = None,
+    ) -> Response:
+        await gateway.workers.catch_up()
+        try:
+            return _json(await gateway.monitoring.report(days, gpu_hour_price))
+        except (OSError, ValueError) as error:
+            message = f"The history can't be read: {error}."
+            raise ApiError(503, "no_history", message, retry_after=5) from None
+
     @routes.get("/requests")
-    async def recent(limit: Annotated[int, Query(ge=1, le=1000)] = 50) -> Any:
-        return {"requests": await gateway.workers.recent(limit)}
+    async def recent(
+        limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+        key: str = "",
+        model: str = "",
+        result: str = "",
+    ) -> Response:
+        if result not in ("", *_RESULTS):
+            message = f"The results are {', '.join(_RESULTS)}."
+            raise ApiError(400, "invalid_parameter", message, param="result")
+        search = Search(limit, None, key or None, model or None, result or None)
+        return _json({"requests": await _find(gateway, search)})
 
     @routes.get("/requests/{request_id:path}")
-    async def explain(request_id: str) -> Any:
-        if explanation := await gateway.workers.explain(request_id):
-            return explanation
+    async def explain(request_id: str) -> Response:
+        if found := await _find(gateway, Search(id=request_id)):
+            return _json(found[0])
         raise ApiError(404, "request_not_found", "No recent request has this id.")
 
     @routes.get("/advice")
     async def advice(engines: Annotated[int | None, Query(ge=1, le=1024)] = None) -> Any:
-        return await gateway.tuner.fresh_advice(engines)
+        found = await gateway.tuner.fresh_advice(engines)
+        return heeding(found, (await describe(gateway))["engines"])
 
     @routes.get("/tuning")
     async def tuning() -> Any:
@@ -81,6 +109,20 @@ def _json(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json", headers=headers)
 
 
+async def _find(gateway: Gateway, search: Search) -> list[dict[str, Any]]:
+    timed = gateway.monitoring.recent.find(search)
+    for answer in await gateway.workers.ask("requests", search):
+        timed += answer
+    timed.sort(key=lambda entry: entry[0], reverse=True)
+    return [account for _, account in timed[: search.limit]]
+
+
+def _workloads(gateway: Gateway) -> list[str]:
+    known = list(gateway.classifier.workloads)
+    bypassed = any(UNCLASSIFIED in each.workloads for each in gateway.router.traffic.values())
+    return known + [UNCLASSIFIED] * (bypassed and UNCLASSIFIED not in known)
+
+
 async def describe(gateway: Gateway) -> dict[str, Any]:
     await gateway.workers.catch_up()
     config = gateway.config
@@ -90,7 +132,7 @@ async def describe(gateway: Gateway) -> dict[str, Any]:
         "uptime": time.time() - gateway.started,
         "policy": config.routing.policy,
         "objective": config.routing.objective,
-        "workloads": list(gateway.classifier.workloads),
+        "workloads": _workloads(gateway),
         "queued": gateway.workers.queued,
         "warnings": gateway.workers.warnings,
         "sharing": gateway.sharing.describe(),
@@ -103,7 +145,8 @@ async def describe(gateway: Gateway) -> dict[str, Any]:
 def _describe_engine(gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
     endpoint, monitor = upstream.endpoint, upstream.monitor
     gauges = monitor.counters if monitor.scraped_at else None
-    learned = gateway.router.describe(upstream.engine, gateway.classifier.workloads)
+    learned = gateway.router.describe(upstream.engine, _workloads(gateway))
+    slow = [] if learned["warnings"] else gateway.monitoring.savings.warnings(upstream.name)
     return {
         "name": upstream.name,
         "url": endpoint.url,
@@ -123,7 +166,7 @@ def _describe_engine(gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
         "waiting": gauges.waiting if gauges else None,
         "kv_cache_usage": gauges.kv_usage if gauges else None,
         **learned,
-        "warnings": [*upstream.warnings, *learned["warnings"]],
+        "warnings": [*upstream.warnings, *learned["warnings"], *slow],
     }
 
 

@@ -55,9 +55,7 @@ class Gateway:
         self.launcher = launcher = Launcher(fleet, self._refresh_pool, warn, good.read, good.write)
 
         self.sharing = sharing = Sharing(config, leads, fleet, router, access, warn)
-        self.workers = workers = Workers(
-            config, sharing, fleet, router, launcher.endpoints, self.status
-        )
+        self.workers = workers = Workers(config, sharing, fleet, launcher.endpoints, self.status)
         self.tuner = Tuning(
             config, fleet, router, launcher, sharing.lease, lambda: workers.queued, warn
         )

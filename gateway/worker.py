@@ -92,10 +92,8 @@ class Follower:
         self._unsent.clear()
 
     async def _answer(self, topic: str, details: Any) -> Any:
-        if topic == "recent":
-            return self._gateway.router.recent(details)
-        if topic == "explain":
-            return self._gateway.router.explain(details)
+        if topic == "requests":
+            return self._gateway.monitoring.recent.find(details)
         self._report()
         await self._gateway.monitoring.flush()
         return None

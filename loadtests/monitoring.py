@@ -54,7 +54,7 @@ def log(calls: list[Call]) -> None:
         request_log = RequestLog()
         request_log.configure(LoggingConfig(file=Path(folder, "requests.jsonl")))
         for call in calls:
-            request_log.add(call)
+            request_log.add(entry_of(call))
         request_log.close()
         assert not request_log.dropped
 

@@ -10,6 +10,7 @@ CODE = "code"
 CHAT = "chat"
 TOOL_USE = "tool_use"
 WORKLOADS = (MATH, CODE, CHAT, TOOL_USE)
+UNCLASSIFIED = "unclassified"  # of requests that reached the engines without passing the gateway
 
 
 class Traits(IntFlag):
@@ -70,7 +71,7 @@ class Acceptance(msgspec.Struct, frozen=True, gc=False):
     """Counts of draft tokens, for one reply or between two scrapes of /metrics."""
 
     drafts: int  # steps that had a draft
-    drafted: int
+    drafted: int  # of their tokens, those that were verified
     accepted: int
     per_position: tuple[int, ...]  # entry i: drafts of which more than i tokens were accepted
 
@@ -79,7 +80,7 @@ class Acceptance(msgspec.Struct, frozen=True, gc=False):
         counts = self.per_position
         return (
             0 <= self.accepted <= self.drafted <= MAX_TOKENS
-            and 0 <= self.drafts <= self.drafted
+            and 0 <= self.drafts <= MAX_TOKENS
             and len(counts) <= MAX_DRAFT_LENGTH
             and (not counts or (min(counts) >= 0 and max(counts) <= self.drafts))
         )

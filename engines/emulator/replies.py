@@ -1,6 +1,5 @@
 """Writes replies, a stream's events, /metrics and /v1/models, field for field as vLLM does."""
 
-import json
 import time
 from itertools import pairwise
 from secrets import token_hex
@@ -11,7 +10,6 @@ from msgspec.json import encode
 from engines.emulator.options import VLLM_VERSION, Options
 from engines.emulator.orders import Order, PromptText, StreamOptions, token_id
 from engines.emulator.pacer import PendingChoice
-from engines.simulator.sequences import EngineStats
 from policies.requests import Acceptance
 
 DONE = b"data: [DONE]\n\n"
@@ -21,7 +19,6 @@ _UNUSED_IN_MESSAGE = dict.fromkeys(("refusal", "annotations", "audio", "function
 _PLACEHOLDER = "\0"
 
 Fields = dict[str, Any]
-_BLOCK_SIZE = 16  # tokens; vLLM's default on a GPU
 
 
 def event(fields: Fields) -> bytes:
@@ -219,38 +216,6 @@ def _without_nulls(fields: Fields) -> Fields:
         for name, value in fields.items()
         if value is not None
     }
-
-
-def metrics_page(counters: EngineStats, model: str, started: float) -> bytes:
-    labels = f'engine="0",model_name={json.dumps(model, ensure_ascii=False)}'
-    series: dict[str, float] = {
-        "num_requests_running": counters.running,
-        "num_requests_waiting": counters.waiting,
-        "kv_cache_usage_perc": counters.kv_usage,
-        "prefix_cache_queries_total": counters.prompt_tokens,
-        "prefix_cache_hits_total": counters.cached_tokens,
-        "num_preemptions_total": counters.preemptions,
-        "prompt_tokens_total": counters.prompt_tokens,
-        "generation_tokens_total": counters.generated,
-        "generation_tokens_created": started,
-    }
-    families = {name: {labels: value} for name, value in series.items()}
-    blocks = f'block_size="{_BLOCK_SIZE}",num_gpu_blocks="{counters.kv_capacity // _BLOCK_SIZE}"'
-    families["cache_config_info"] = {f'{blocks},engine="0"': 1}
-    if counts := counters.acceptance:
-        families |= {
-            "spec_decode_num_drafts_total": {labels: counts.drafts},
-            "spec_decode_num_draft_tokens_total": {labels: counts.drafted},
-            "spec_decode_num_accepted_tokens_total": {labels: counts.accepted},
-            "spec_decode_num_accepted_tokens_per_pos_total": {
-                f'{labels},position="{at}"': count for at, count in enumerate(counts.per_position)
-            },
-        }
-    lines = []
-    for name, samples in families.items():
-        lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}")
-        lines += [f"vllm:{name}{{{key}}} {float(value)}" for key, value in samples.items()]
-    return "\n".join([*lines, ""]).encode()
 
 
 def models_page(options: Options, started: float) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from engines.emulator.answers import compose
+from engines.emulator.metrics import MetricsPage
 from engines.emulator.options import VLLM_VERSION, Options
 from engines.emulator.orders import ApiRefusal, read_order, read_prompts
 from engines.emulator.pacer import Delivery, Pacer
-from engines.emulator.replies import DONE, ReplyWriter, event, metrics_page, models_page
+from engines.emulator.replies import DONE, ReplyWriter, event, models_page
 from engines.plugin import protocol
 from engines.simulator.live import LiveEngine, start_engine
 from engines.simulator.sequences import Job
@@ -43,6 +44,9 @@ class Emulator:
         self.url = ""  # set once it listens
         self._pacer = Pacer(self.simulated, options.time_scale)
         self._started = time.time()
+        self._page = MetricsPage(
+            self.simulated, options.names[0], self._started, options.time_scale
+        )
         self._has_plugin = options.plugin or options.setting.live
 
     def status(self) -> dict[str, Any]:
@@ -81,7 +85,7 @@ class Emulator:
         if path == "/health":
             await _respond(send, b"", kind=b"text/plain")
         elif path == "/metrics":
-            page = metrics_page(self.simulated.counters(), self.options.names[0], self._started)
+            page = self._page.render()
             if self._has_plugin:
                 page += protocol.metrics(self.status()).encode()
             await _respond(send, page, kind=b"text/plain; version=0.0.4; charset=utf-8")
@@ -128,6 +132,8 @@ class Emulator:
         finally:
             watch.cancel()
             self._pacer.release(delivery)
+            for choice in delivery.choices:
+                self._page.count(choice.sequence)
 
 
 async def _answer(delivery: Delivery, reply: ReplyWriter, send: Send) -> None:

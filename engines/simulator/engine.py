@@ -15,6 +15,7 @@ from engines.simulator.cache import PrefixCache
 from engines.simulator.profiles import Profile
 from engines.simulator.sequences import EngineStats, Hints, Job, Sequence, StepOutput
 from engines.simulator.tapes import STEPS, Tape, tape, to_acceptance
+from policies.accounting.work import Totals
 from policies.requests import Label
 
 
@@ -44,6 +45,8 @@ class SimulatedEngine:
         self._tally = 0
         self._prompt_tokens = self._cached_tokens = self._generated = 0
         self._finished = self._preemptions = 0
+        self._first_tokens = self._sequence_steps = 0
+        self._first_token_seconds = self._decode_seconds = 0.0
 
     @property
     def busy(self) -> bool:
@@ -150,6 +153,29 @@ class SimulatedEngine:
             to_acceptance(self._tally, self.profile.length) if self.profile.length else None,
         )
 
+    def totals(self, now: float | None = None) -> Totals:
+        """As `counters`, with the sums of vLLM's histograms."""
+        counters = self.counters(now)
+        return Totals(
+            running=counters.running,
+            waiting=counters.waiting,
+            held=counters.kv_usage * counters.kv_capacity,
+            generated=counters.generated,
+            prompt_tokens=counters.prompt_tokens,
+            cached_tokens=counters.cached_tokens,
+            requests=self._first_tokens,
+            first_token_seconds=self._first_token_seconds,
+            steps=self._steps,
+            sequence_steps=self._sequence_steps,
+            decode_seconds=self._decode_seconds,
+            acceptance=counters.acceptance,
+        )
+
+    def _count_steps(self, steps: int, batch: int, seconds: float) -> None:
+        self._steps += steps
+        self._sequence_steps += steps * batch
+        self._decode_seconds += seconds * batch
+
     def _time_after(self, steps: int) -> float:
         return self._run_start + steps * (self._run_step + self._run_rise * (steps - 1) / 2)
 
@@ -166,10 +192,11 @@ class SimulatedEngine:
         return done
 
     def _take_steps(self, steps: int) -> None:
-        self._run_start = self._time_after(steps)
+        end = self._time_after(steps)
+        self._count_steps(steps, len(self._endings), end - self._run_start)
+        self._run_start = end
         self._run_step += self._run_rise * steps
         self._run_steps -= steps
-        self._steps += steps
         self.context += self._growth * steps
         if self.cache.idle_tokens:
             self.cache.shrink(self.profile.kv_capacity - self.kv_used)
@@ -239,6 +266,8 @@ class SimulatedEngine:
     def _emit_first_token(self, sequence: Sequence, now: float) -> None:
         if sequence.first_token is None:
             sequence.first_token = now
+            self._first_tokens += 1
+            self._first_token_seconds += now - sequence.arrived
             sequence.place = sequence.job.seed // 3 % STEPS
         else:
             sequence.steps += 1

@@ -102,6 +102,7 @@ class LiveEngine(SimulatedEngine):
             for sequence, made in self._rng.sample(drawn, min(_FOLLOWED, len(drawn))):
                 if made:
                     self.control.rule.observe_request(sequence, made > 1)
+        self._count_steps(1, len(self._draws), self._run_step)
         self._run_start += self._run_step
         self._tally += tally
         self._generated += tokens

@@ -48,6 +48,7 @@ class EngineRecord(Struct, frozen=True, tag="engine"):
     kv_cache_tokens: int | None
     length_mode: str = FIXED
     longest: int = 0  # of the live engine that it ran in, if it did
+    url: str | None = None  # of an engine that was running already
 
     @property
     def setting(self) -> Setting:

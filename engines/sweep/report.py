@@ -1,7 +1,7 @@
 """The sweep's report: one HTML file with no script, which asks for nothing from outside."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from math import ceil, floor
@@ -15,6 +15,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _TERMS = {
     "tokens/s, speedup": "Output tokens over a round's time, and that over the plain engine's on "
     "the same prompts. ± and the bars are one standard deviation between repeats.",
+    "tie": "It is within one standard deviation of the fastest setting, or within 1%.",
     "TTFT, TPOT": "The median time to the first token, and for each token after it.",
     "accepted": "The acceptance length: 1 plus the draft tokens accepted in a step. Steps "
     "that had no draft count too.",
@@ -32,14 +33,10 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 def to_html(journal: Journal, results: Sequence[SweepResult]) -> str:
     target, cells = escape(journal.conditions.target), summary.by_cell(results)
-    style = files("engines.sweep").joinpath("report.css").read_text(encoding="utf-8")
     simulated = any(each.engine.simulated for each in results)
     parts = [
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<link rel="icon" href="data:,"><title>Sweep of {target}</title><style>{style}</style>',
-        f"</head><body><h1>Sweep of {target}</h1>",
+        page_head(f"Sweep of {journal.conditions.target}"),
+        f"<h1>Sweep of {target}</h1>",
         f'<p class="muted">{escape(_conditions(journal, results))}</p>',
         f'<p class="notice">{summary.SIMULATED}</p>' if simulated else "",
         _fastest(cells),
@@ -53,6 +50,18 @@ def to_html(journal: Journal, results: Sequence[SweepResult]) -> str:
     return "\n".join(parts) + "\n"
 
 
+def page_head(title: str) -> str:
+    """All of a page that comes before its contents."""
+    style = files("engines.sweep").joinpath("report.css").read_text(encoding="utf-8")
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{style}</style>\n'
+        "</head><body>"
+    )
+
+
 def _conditions(journal: Journal, results: Sequence[SweepResult]) -> str:
     conditions = journal.conditions
     hardware = ", ".join(sorted({each.engine.hardware for each in results}))
@@ -63,11 +72,13 @@ def _conditions(journal: Journal, results: Sequence[SweepResult]) -> str:
     )
 
 
-def _table(head: Iterable[str], rows: Iterable[Iterable[str]], kind: str, best: int = -1) -> str:
+def html_table(
+    head: Iterable[str], rows: Iterable[Iterable[str]], kind: str, best: Container[int] = ()
+) -> str:
     lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in head) + "</tr>"]
     for at, row in enumerate(rows):
         cells = "".join(f"<td>{escape(cell)}</td>" for cell in row)
-        lines.append(f'<tr class="best">{cells}</tr>' if at == best else f"<tr>{cells}</tr>")
+        lines.append(f'<tr class="best">{cells}</tr>' if at in best else f"<tr>{cells}</tr>")
     return f'<div class="scroll"><table class="{kind}">{"".join(lines)}</table></div>'
 
 
@@ -78,7 +89,7 @@ def _fastest(cells: Mapping[tuple[str, int], Sequence[SweepResult]]) -> str:
         for name in dict.fromkeys(name for name, _ in cells)
     ]
     head = ["workload", *(f"concurrency {each}" for each in loads)]
-    return "<h2>Fastest setting</h2>" + _table(head, rows, "words")
+    return "<h2>Fastest setting</h2>" + html_table(head, rows, "words")
 
 
 def _problems(journal: Journal, results: Sequence[SweepResult]) -> str:
@@ -110,8 +121,10 @@ def _workload(name: str, results: Sequence[SweepResult]) -> str:
                 f"{_heatmap(drafting)}</figure></div>"
             )
         rows = [[shown(each) for shown in columns.values()] for each in cell]
-        best = max(range(len(cell)), key=[each.speedup for each in cell].__getitem__)
-        parts.append(_table(columns, rows, "numbers", best) + "</section>")
+        best = [cell.index(each) for each in summary.leaders(cell)]
+        for at in best if len(best) > 1 else ():
+            rows[at][0] += " (tie)"
+        parts.append(html_table(columns, rows, "numbers", best) + "</section>")
     return "\n".join(parts)
 
 
@@ -119,14 +132,15 @@ def _settings(journal: Journal) -> str:
     rows = [
         [
             engine.name,
+            engine.url or "launched by the sweep",
             f"{engine.kv_cache_tokens:,}" if engine.kv_cache_tokens else "-",
             engine.length_mode + (f", of up to {engine.longest}" if engine.longest else ""),
             json.dumps(engine.speculative) if engine.speculative else "none",
         ]
         for engine in journal.engines.values()
     ]
-    head = ["setting", "KV cache tokens", "length", "speculative config"]
-    return "<h2>Settings</h2>" + _table(head, rows, "words")
+    head = ["setting", "engine", "KV cache tokens", "length", "speculative config"]
+    return "<h2>Settings</h2>" + html_table(head, rows, "words")
 
 
 def _series(result: SweepResult) -> str:

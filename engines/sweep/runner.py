@@ -206,6 +206,7 @@ class Runner:
                 kv_cache_tokens=counters.kv_capacity if counters else None,
                 length_mode=subject.length_mode,
                 longest=subject.longest,
+                url=subject.url,
             )
         )
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
+from math import hypot
 
 from engines.launch.catalog import BLOCK_METHODS
 from engines.sweep.journal import Journal
 from engines.sweep.results import SweepResult
 
 _TOO_CHEAP = 0.9  # of a plain step; a step that also drafts and verifies does more work, not less
+_SAME = 0.01  # of a speedup; three repeats can agree more closely by chance
 
 SIMULATED = "Simulated: these figures come from draftgate's simulated engine. No model ran."
 
@@ -54,12 +56,27 @@ def by_cell(results: Sequence[SweepResult]) -> dict[tuple[str, int], list[SweepR
     return {cell: list(group) for cell, group in groups}
 
 
+def leaders(results: Sequence[SweepResult]) -> list[SweepResult]:
+    """The fastest setting of one cell, and those that repeats can't tell from it."""
+    best, *others = sorted(results, key=lambda each: -each.speedup)
+
+    def ties(other: SweepResult) -> bool:
+        spread = hypot(best.speedup_sd or 0, other.speedup_sd or 0)
+        return best.speedup - other.speedup <= max(spread, _SAME * best.speedup)
+
+    return [best, *filter(ties, others)]
+
+
 def verdict(results: Sequence[SweepResult]) -> str:
     """The fastest setting of one cell, and whether its lead over plain exceeds its spread."""
     best = max(results, key=lambda each: each.speedup)
     if not best.engine.setting.speculates:
         return "plain" if len(results) > 1 else "only plain was measured"
     words = f"{best.engine.name}, {best.speedup:.2f}×"
+    if ties := [
+        each.engine.name for each in leaders(results)[1:] if each.engine.setting.speculates
+    ]:
+        words += f", tied with {', '.join(ties)}"
     if best.speedup_sd is None:
         return f"{words} (one round)"
     return words + (" (within its spread)" if best.speedup - 1 <= best.speedup_sd else "")

@@ -55,9 +55,9 @@ def parse_length(page: bytes) -> LengthStatus | None:
     )
 
 
-async def pin_length(client: Client, length: int | None) -> LengthStatus:
-    """Pin a length, or release the pin with None. Raises PinRefused or EngineError."""
-    body = json.dumps({"length": length}).encode()
+async def pin_length(client: Client, length: int | None, seconds: float = 0) -> LengthStatus:
+    """Pin a length, for ever or for `seconds`; None releases it. Raises PinRefused, EngineError."""
+    body = json.dumps({"length": length} | ({"seconds": seconds} if seconds else {})).encode()
     reply = await client.fetch(protocol.ROUTE, body, _PIN_TIMEOUT)
     if reply.status in (404, 405):
         raise PinRefused("It does not run draftgate's live length plugin.", fixed=True)

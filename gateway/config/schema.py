@@ -25,6 +25,7 @@ from gateway.config.routing import ClassifierConfig, RoutingConfig
 from gateway.config.sections import (
     AuthConfig,
     CaptureConfig,
+    HoldoutConfig,
     LoggingConfig,
     StateConfig,
     TracingConfig,
@@ -67,6 +68,7 @@ class Config(BaseSettings):
     classifier: ClassifierConfig = ClassifierConfig()
     limits: LimitsConfig = LimitsConfig()
     tuning: TuningConfig = TuningConfig()
+    holdout: HoldoutConfig = HoldoutConfig()
     state: StateConfig = StateConfig()
     auth: AuthConfig = AuthConfig()
     capture: CaptureConfig = CaptureConfig()

@@ -1,4 +1,4 @@
-"""The policy file's smaller sections: `auth`, `capture`, `logging`, `tracing` and `state`."""
+"""The policy file's smaller sections: from `auth` to `state`."""
 
 from importlib.util import find_spec
 from typing import Annotated, Literal, Self
@@ -20,6 +20,7 @@ from gateway.config.fields import (
     Many,
     Mistake,
     Name,
+    Seconds,
     Secret,
     Section,
     Spelled,
@@ -70,6 +71,11 @@ class CaptureConfig(Section):
         if self.model_fields_set and "directory" not in self.model_fields_set and self.sample:
             raise Mistake("missing; name a folder for the captured traffic", "directory")
         return self
+
+
+class HoldoutConfig(Section):
+    share: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # of the pool's time; 0: off
+    spell: Annotated[Seconds, Field(ge=1, le=3600)] = 60
 
 
 class LoggingConfig(Section):

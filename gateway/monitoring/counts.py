@@ -4,12 +4,14 @@ A row is a flat mapping of sums that only grow. So the rows of several workers m
 and two samples give the time between them by subtraction.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from math import inf
 
 from gateway.relay.calls import Call, Result
+from policies.accounting.ledger import Answers
 from policies.requests import Outcome
 
 Row = defaultdict[str, float]
@@ -40,6 +42,14 @@ class Histogram:
         row[self._keys[bisect_left(_BOUNDS, seconds)]] += 1
         row[self.sum] += seconds
 
+    def spread(self, row: Row, low: float, high: float, count: float) -> None:
+        """Count values that are known only to lie between two bounds. The sum is left alone."""
+        high = low * 1.25 if high == inf else high
+        first, last = bisect_right(_BOUNDS, low), bisect_left(_BOUNDS, high)
+        edges = [low, *_BOUNDS[first:last], high]
+        for key, (start, end) in zip(self._keys[first:], pairwise(edges), strict=False):
+            row[key] += count * (end - start) / (high - low) if high > low else count
+
     def at_most(self, row: Mapping[str, float], bounds: Iterable[float]) -> list[float]:
         """How many values were at most each bound, which is one of `_BOUNDS` or infinity."""
         counts = self._cumulative(row)
@@ -63,6 +73,7 @@ DURATION = Histogram("duration")
 FIRST_TOKEN = Histogram("first_token_time")
 TOKEN_TIME = Histogram("token_time")
 QUEUE_TIME = Histogram("queue_time")
+ANSWER_KEYS = ("output_tokens", DURATION.sum, FIRST_TOKEN.sum)
 
 
 class Tally:
@@ -146,6 +157,10 @@ def total(rows: Iterable[Mapping[str, float]], into: Row | None = None) -> Row:
 
 def requests(row: Mapping[str, float]) -> float:
     return sum(row.get(result, 0.0) for result in Result)
+
+
+def answers_of(row: Mapping[str, float]) -> Answers:
+    return Answers(*(row.get(key, 0.0) for key in ANSWER_KEYS))
 
 
 def growth(before: Rows, after: Rows) -> Rows:

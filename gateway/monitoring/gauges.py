@@ -109,9 +109,11 @@ def _lengths(engines: Sequence[Mapping[str, Any]]) -> Iterator[Gauge]:
 
 
 def _speedups(state: Mapping[str, Any]) -> Iterator[Gauge]:
+    if state["overall"]["stale"]:
+        return
     yield (
         "engine_speedup_ratio",
-        "Decoding speed over a plain engine's at the same load; absent where unknown.",
+        "Speed over a plain engine's at the same load; absent where unknown, or without traffic.",
         ("engine", "workload", "basis"),
         [
             ((*labels, engine["speedup_basis"]), figures["speedup"])

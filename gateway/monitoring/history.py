@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from gateway.monitoring.counts import (
+    ANSWER_KEYS,
     DURATION,
     FIRST_TOKEN,
     TOKEN_TIME,
@@ -26,7 +27,7 @@ WINDOWS = {300: 2, 3600: 24, 86_400: 576}  # seconds shown, and seconds a point:
 
 _RECENT = 60  # seconds that the present figures cover
 _MIX_REQUESTS = 500  # the mix fades over this many requests, where they take longer than `_RECENT`
-_MIX_KEYS = (*Result, "output_tokens")
+_MIX_KEYS = (*Result, *ANSWER_KEYS)
 
 Weights = Mapping[str, Mapping[str, float]]  # by workload, then by engine
 Levels = Mapping[tuple[str, str], float]  # by engine and name: figures that hold at a moment

@@ -36,6 +36,11 @@ _COUNTERS = {  # by name: the row's key, and the help
     "drafted_tokens": ("drafted", "Draft tokens proposed, where replies count them."),
     "accepted_tokens": ("accepted", "Draft tokens accepted, where replies count them."),
 }
+_GPU_SECONDS = {  # every replica counts the whole pool's
+    "used": "GPU time of the work whose speedup is known.",
+    "plain": "GPU time that the same work would have taken without speculation.",
+    "saved": "The difference. It stands still during a loss, and until that is made up.",
+}
 _LONG = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, inf)
 _SHORT = (0.001, 0.002, 0.003, 0.005, 0.008, 0.0125, 0.02, 0.03, 0.05, 0.1, 0.25, 1, inf)
 _HISTOGRAMS = (
@@ -77,6 +82,10 @@ class _Page(Collector):
         yield _requests(every)
         yield from _tokens({key: row for key, row in every.items() if all(key)})
         yield from _of_the_gateway(own)
+        for name, about in _GPU_SECONDS.items():
+            counter = _counter(f"{name}_gpu_seconds", about)
+            counter.add_metric((), self.state["gpu_seconds"][name])
+            yield counter
         yield _decisions(self.state["tuning"]["totals"])
         for name, histogram, bounds, about in _HISTOGRAMS:
             yield _histogram(name, about, histogram, bounds, _BY_ROW, rows.items())

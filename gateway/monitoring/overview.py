@@ -2,58 +2,77 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 from math import inf
-from typing import Any
 from urllib.parse import urlsplit
 
 from engines.launch.gpus import GpuMemory, read_gpu_memory
 from engines.wire.lengths import LengthStatus
 from gateway.access import is_loopback
-from gateway.monitoring.counts import Rows, new_row, requests
+from gateway.monitoring.counts import Rows, answers_of, new_row, requests
 from gateway.monitoring.history import History
-from gateway.monitoring.speedups import Comparison, combine, compare_all
+from gateway.monitoring.savings.accounts import Account, Recent, note_on
+from gateway.monitoring.savings.service import Savings
+from gateway.monitoring.verdicts import Json as Json
+from gateway.monitoring.verdicts import judge
 from gateway.pool.endpoints import Endpoint
 from gateway.pool.fleet import Fleet
+from gateway.tuning import pools
+from gateway.tuning.adviser import heeding
 from gateway.tuning.service import Tuning
-from policies.routing.router import Router
+from policies.accounting import ledger
 
 _MEMORY_INTERVAL = 10.0  # seconds; amd-smi takes a large part of one to start
-_EVEN = 0.05  # a speedup this close to 1 is within the error of the estimates behind it
-_DECISIONS = 6  # the latest
-_UNKNOWN = Comparison("unknown", "it has answered too few requests", {})
-
-Json = dict[str, Any]
+_DECISIONS = 6  # the latest; /admin/tuning has them all
+_COUNTED = 3  # recent requests that a workload's speedup on one engine must rest on
 
 
 class Overview:
     """What the dashboard, `draftgate status` and the gauges of /metrics show."""
 
-    def __init__(self, fleet: Fleet, router: Router, tuner: Tuning, history: History) -> None:
-        self._fleet, self._router, self._tuner, self._history = fleet, router, tuner, history
+    def __init__(self, fleet: Fleet, tuner: Tuning, history: History, savings: Savings) -> None:
+        self._fleet, self._tuner, self._history, self._savings = fleet, tuner, history, savings
         self._memory = _MemoryWatch()
 
     def add_to(self, state: Json) -> Json:
         """`state` is that of /admin/state."""
-        upstreams, workloads = self._fleet.upstreams, state["workloads"]
-        comparisons = compare_all(upstreams.values(), self._router)
+        upstreams, workloads, engines = self._fleet.upstreams, state["workloads"], state["engines"]
+        accounts = {
+            upstream.name: account
+            for pool, members in pools.group(self._fleet).items()
+            if (account := self._savings.accounts.get(pool))
+            for upstream in members
+        }
         rows = self._history.mix.items()
         mix = {key: row for key, row in rows if key[0] in upstreams and key[1] in workloads}
         everything = sum(map(requests, mix.values()))
-        for engine in state["engines"]:
+        for engine in engines:
             upstream = upstreams[engine["name"]]
-            _add_comparison(engine, comparisons.get(upstream.name, _UNKNOWN))
+            _add_speedups(engine, accounts.get(upstream.name), mix)
             _add_draft_latency(engine, upstream.length)
             _add_traffic(engine, mix, everything)
+            engine["label"] = pools.setting_of(upstream).label if upstream.model else None
             counters = upstream.monitor.counters
             engine["cache_hit_rate"] = counters.cache_hit_rate if counters else None
             engine["gpu_memory"] = self._memory.of(upstream.endpoint)
+
+        def judged(some: list[Json]) -> Json:
+            own = dict.fromkeys(accounts[each["name"]] for each in some if each["name"] in accounts)
+            found = judge(some, list(own), mix, workloads, time.time())
+            return found | {"bypassed": any(account.bypassed for account in own)}
+
+        state |= judged(engines)
+        state["by_model"] = {
+            model: judged([each for each in engines if each["model"] == model])
+            for model in dict.fromkeys(each["model"] for each in engines if each["model"])
+        }
         state["recent"] = self._history.recent()
-        state["by_workload"] = {name: _sum_up(state["engines"], [name], mix) for name in workloads}
-        state["overall"] = _sum_up(state["engines"], workloads, mix)
-        state["verdict"] = _verdict(state, all(upstream.plain for upstream in upstreams.values()))
+        state["gpu_seconds"] = {
+            "used": self._savings.totals[ledger.USED],
+            "plain": self._savings.totals[ledger.PLAIN],
+            "saved": self._savings.saved,
+        }
         tuning = self._tuner.report()
-        state["advice"] = self._tuner.advice()
+        state["advice"] = heeding(self._tuner.advice(), engines)
         state["tuning"] = tuning | {"decisions": tuning["decisions"][:_DECISIONS]}
         return state
 
@@ -83,11 +102,21 @@ class _MemoryWatch:
             self._due = time.monotonic() + _MEMORY_INTERVAL
 
 
-def _add_comparison(engine: Json, comparison: Comparison) -> None:
-    engine["speedup_basis"], engine["speedup_note"] = comparison.basis, comparison.note
-    engine["draft_cost"] = comparison.draft_cost
-    for name, workload in engine["workloads"].items():
-        workload["speedup"] = comparison.speedups.get(name)
+def _add_speedups(engine: Json, account: Account | None, mix: Rows) -> None:
+    """Against a plain engine at the engine's own load."""
+    name = engine["name"]
+    recent, latest = (account and account.engines.get(name)) or (Recent(), None)
+    speedup = ledger.speedup(recent.sum())
+    engine["speedup"], engine["speedup_basis"] = speedup.value, speedup.basis
+    engine["speedup_note"] = note_on(latest) if recent.time else "it has answered too few requests"
+    engine["draft_cost"] = latest.draft_cost if latest else None
+    rows = {each: mix.get((name, each), new_row()) for each in engine["workloads"]}
+    parts = {each: answers_of(row) for each, row in rows.items()}
+    factors = ledger.apportion(speedup.value or 1.0, parts)
+    for each, workload in engine["workloads"].items():
+        factor = 1.0 if engine["setting"] == "plain" else factors.get(each)
+        counted = factor and round(requests(rows[each])) >= _COUNTED
+        workload["speedup"] = speedup.times(factor).value if factor and counted else None
 
 
 def _add_draft_latency(engine: Json, length: LengthStatus) -> None:
@@ -107,75 +136,3 @@ def _add_traffic(engine: Json, mix: Rows, everything: float) -> None:
     rows = {name: mix.get((engine["name"], name), new_row()) for name in engine["workloads"]}
     for name, workload in engine["workloads"].items():
         workload["share"] = requests(rows[name]) / everything if everything else 0.0
-
-
-def _sum_up(engines: list[Json], workloads: list[str], mix: Rows) -> Json:
-    """Some workloads on the whole pool, as they have lately been routed."""
-    parts, shares = [], new_row()
-    for engine in engines:
-        for name in workloads:
-            if row := mix.get((engine["name"], name)):
-                workload = engine["workloads"][name]
-                parts.append((row["output_tokens"], workload["speedup"], engine["speedup_basis"]))
-                shares[engine["setting"] or engine["name"]] += workload["share"]
-    speedup, basis = combine(parts)
-    share = sum(shares.values())
-    return {
-        "speedup": speedup,
-        "basis": basis,
-        "payoff": _payoff(speedup),
-        "share": share,
-        "most_on": max(shares, key=shares.__getitem__) if share else None,
-    }
-
-
-def _payoff(speedup: float | None) -> str:
-    if speedup is None:
-        return "unknown"
-    return "pays" if speedup > 1 + _EVEN else "loses" if speedup < 1 - _EVEN else "even"
-
-
-def _verdict(state: Json, all_plain: bool) -> dict[str, str]:
-    overall, engines = state["overall"], state["engines"]
-    if not any(engine["healthy"] for engine in engines):
-        if any(engine["status"] == "loading" for engine in engines):
-            return _say("unknown", "Engines are loading", "Requests get a 503 until one is up.")
-        return _say("loses", "No engine is up", "Requests get a 503 until one is.")
-    if not overall["share"]:
-        return _say("unknown", "Waiting for traffic", "Figures appear as requests are answered.")
-    if all_plain:
-        detail = "Every engine is plain, so there is nothing to compare."
-        return _say("even", "No engine speculates", detail)
-    busiest = max(
-        (each for each in engines if each["speedup_basis"] == overall["basis"] and _drafts(each)),
-        key=lambda engine: sum(each["share"] for each in engine["workloads"].values()),
-        default=None,
-    )
-    source = f"For {busiest['name']}: {busiest['speedup_note']}." if busiest else ""
-    if overall["speedup"] is None:
-        return _say("unknown", "The speedup is not known yet", source or "It needs more requests.")
-    headline = {
-        "pays": "Speculation is paying",
-        "even": "Speculation about breaks even",
-        "loses": "Speculation is slowing the pool",
-    }[overall["payoff"]]
-    return _say(overall["payoff"], headline, _contrast(state["by_workload"]), source)
-
-
-def _drafts(engine: Json) -> bool:
-    return bool(engine["setting"] != "plain")
-
-
-def _contrast(workloads: Mapping[str, Json]) -> str:
-    known = {name: each["speedup"] for name, each in workloads.items() if each["speedup"]}
-    losing = [name for name in known if workloads[name]["payoff"] == "loses"]
-    if losing:
-        return f"Slower than plain on {', '.join(losing)}."
-    best, worst = max(known, key=known.__getitem__), min(known, key=known.__getitem__)
-    if known[best] - known[worst] < _EVEN:
-        return f"About the same on {', '.join(known)}." if len(known) > 1 else f"On {best}."
-    return f"It gains most on {best}, and least on {worst}."
-
-
-def _say(payoff: str, headline: str, detail: str, source: str = "") -> dict[str, str]:
-    return {"payoff": payoff, "headline": headline, "detail": detail, "source": source}

@@ -102,9 +102,9 @@ class RequestLog:
         if target and not self._spool:
             self._spool = Spool(target)
 
-    def add(self, call: Call) -> None:
+    def add(self, entry: Entry) -> None:
         if self._spool:
-            self._spool.put(self._encode(entry_of(call)) + b"\n")
+            self._spool.put(self._encode(entry) + b"\n")
 
     def close(self) -> None:
         if self._spool:

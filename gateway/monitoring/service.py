@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starlette.types import Scope
 
@@ -17,12 +17,15 @@ from gateway.monitoring.counts import Tally
 from gateway.monitoring.history import INTERVAL, History, Levels, Weights
 from gateway.monitoring.logs import configure_log
 from gateway.monitoring.overview import Overview
-from gateway.monitoring.request_log import RequestLog
+from gateway.monitoring.recent import RecentRequests
+from gateway.monitoring.request_log import RequestLog, entry_of
+from gateway.monitoring.savings.service import Savings
 from gateway.monitoring.workers import FLUSH_INTERVAL, FOLDER_VARIABLE, Counts
 from gateway.pool.fleet import Fleet
 from gateway.relay.calls import Call
 from gateway.tasks import background
 from gateway.tuning.service import Tuning
+from policies.requests import UNCLASSIFIED
 from policies.routing.router import Router
 
 if TYPE_CHECKING:
@@ -37,7 +40,9 @@ class Monitoring:
     ) -> None:
         self.tally = Tally()
         self.history = History()
-        self.overview = Overview(fleet, router, tuner, self.history)
+        self.savings = Savings(config, leads, fleet, router, tuner, warn)
+        self.recent = RecentRequests(fleet, router)
+        self.overview = Overview(fleet, tuner, self.history, self.savings)
         self.tracer: Tracer | None = None
         folder = os.environ.get(FOLDER_VARIABLE) if config.server.workers > 1 else None
         self.counts = Counts(self.tally, Path(folder) if folder else None, leads)
@@ -51,8 +56,10 @@ class Monitoring:
     async def running(self) -> AsyncIterator[None]:
         jobs = [self._keep_up, self._record] if self._leads else [self._keep_up]
         try:
-            async with background(*jobs):
+            async with self.savings.running(), background(*jobs):
                 yield
+                if self._leads:
+                    self.savings.take(await self.counts.read())
         finally:
             await self.flush()
             await asyncio.to_thread(self._log.close)
@@ -62,7 +69,8 @@ class Monitoring:
     def configure(self, config: Config) -> None:
         configure_log(config.logging)
         self._log.configure(config.logging)
-        self._workloads = config.classifier.names
+        self._workloads = [*config.classifier.names, UNCLASSIFIED]
+        self.savings.configure(config)
         if self.tracer and self.tracer.section != config.tracing:
             asyncio.get_running_loop().run_in_executor(None, self.tracer.close)
             self.tracer = None
@@ -87,9 +95,15 @@ class Monitoring:
 
     def end(self, call: Call) -> None:
         self.tally.add(call)
-        self._log.add(call)
+        self._log.add(entry := entry_of(call))
+        self.recent.ended.append((call.started, entry))
         if self.tracer:
             self.tracer.end(call)
+
+    async def report(self, days: int, price: float | None) -> dict[str, Any]:
+        """Up to this moment. Raises OSError or ValueError if the history can't be read."""
+        self.savings.take(await self.counts.read())
+        return await self.savings.report(days, price)
 
     def _follow_pool(self) -> None:
         self.tally.follow(self._fleet.upstreams, time.monotonic())
@@ -111,7 +125,8 @@ class Monitoring:
 
     async def _record(self) -> None:
         while True:
-            rows = await self.counts.read()
+            self.savings.take(rows := await self.counts.read())
+            rows = rows | {key: row.copy() for key, row in self.savings.outside.rows.items()}
             self.history.record(
                 rows, self._weights(), self._levels(), time.monotonic(), time.time()
             )

@@ -137,9 +137,9 @@ class Upstream:
             return []
         return [f"the policy file says {setting.label}, but the engine's /metrics shows {shown}"]
 
-    async def pin(self, length: int | None) -> None:
+    async def pin(self, length: int | None, seconds: float = 0) -> None:
         """The engine keeps the pin, so other workers and replicas see it at their next probe."""
-        self.monitor.length = await pin_length(self.client, length)
+        self.monitor.length = await pin_length(self.client, length, seconds)
         self.monitor.look_now()
 
     async def watch(self) -> None:

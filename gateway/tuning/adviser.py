@@ -1,5 +1,6 @@
 """Advice on one of a running gateway's pools."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, cycle
 from typing import Any, Self
@@ -7,11 +8,13 @@ from typing import Any, Self
 from engines.launch import catalog
 from gateway.config import Config, EngineConfig
 from gateway.tuning.pools import Pool, setting_of, undeclared_on
-from gateway.tuning.replies import Change, reply
-from policies.planning import running
+from gateway.tuning.replies import Change, describe, reply
+from policies.planning import capacity, running
 from policies.planning.advice import Advice
 from policies.planning.plans import PlannedEngine, Situation
 from policies.settings import Setting
+
+_FAULTS = {"down": "it is down", "failing": "its latest requests ended in errors"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,7 @@ class Question:
     situation: Situation | None
     loads: tuple[float, float] | None
     min_gain: float
+    tuned: frozenset[str] = frozenset()  # engines that the tuner changes by itself
 
     @classmethod
     def about(cls, pool: Pool, situation: Situation | None, config: Config, now: float) -> Self:
@@ -37,7 +41,10 @@ class Question:
             failed = pool.tuner.memory.has_failed
             sound = [each for each in situation.candidates if not failed(each, now)]
             situation = replace(situation, candidates=tuple(sound))
-        return cls(pool.model, engines, kin, situation, pool.loads.range(), config.tuning.min_gain)
+        auto = config.tuning.mode == "auto" and len(engines) > 1
+        tuned = frozenset(each.name for each in pool.upstreams if auto and each.endpoint.phase)
+        loads, least = pool.loads.range(), config.tuning.min_gain
+        return cls(pool.model, engines, kin, situation, loads, least, tuned)
 
     def resized(self, size: int) -> Self:
         """The same traffic on so many engines. New ones start as copies of the present ones."""
@@ -53,13 +60,18 @@ class Question:
             engines.append(Change(next(names), entry, None, copied.after))
         planned = tuple(PlannedEngine(each.engine, each.after) for each in engines)
         situation = self.situation and replace(self.situation, engines=planned)
-        return replace(self, engines=engines, situation=situation)
+        return replace(self, engines=engines, situation=situation, tuned=frozenset())
 
     def answer(self) -> dict[str, Any]:
         advice, wanted = self._advise()
         engines = [replace(e, after=wanted.get(e.engine, e.after)) for e in self.engines]
         advice = replace(advice, reasons=[*advice.reasons, *self._remarks()])
-        return reply(self.model, advice, engines, self.entries)
+        by_hand = [e for e in engines if e.engine not in self.tuned or e.before == e.after]
+        if by_hand != engines:
+            said = "Nothing needs editing: the tuner tries this by itself, one engine at a time."
+            advice = replace(advice, reasons=[said, *advice.reasons])
+        answer = reply(self.model, advice, engines, self.entries)
+        return answer | {"change": describe(by_hand, self.entries)}
 
     def _advise(self) -> tuple[Advice, dict[str, Setting]]:
         situation = self.situation
@@ -69,15 +81,17 @@ class Question:
         absent = [engine for engine in situation.unmeasured if not engine.serving]
         if engines := tuple(engine for engine in situation.engines if engine not in absent):
             situation = replace(situation, engines=engines)
-        advice = running.advise(situation, self.min_gain, self.loads)
+        advice = capacity.advise(situation, self.min_gain, self.loads)
         names = [engine.name for engine in situation.engines]
         return advice, dict(zip(names, advice.pool, strict=True))
 
     def _remarks(self) -> list[str]:
         remarks = []
-        if hidden := [each.engine for each in self.engines if undeclared_on(each.after)]:
+        if hidden := [
+            f"{e.engine} ({e.after.label})" for e in self.engines if undeclared_on(e.after)
+        ]:
             remarks.append(
-                f"No setting is declared for {', '.join(hidden[:5])}, shown here as drafter-N. "
+                f"No setting is declared for {', '.join(hidden[:5])}. "
                 "Declare `speculative` in a policy file, to have other lengths predicted."
             )
         known = [each.after for each in self.engines]
@@ -90,3 +104,30 @@ class Question:
                     f"({speedup:.1f}× on math and code). It is not among `tuning.candidates`."
                 )
         return remarks
+
+
+def heeding(advice: dict[str, Any], engines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Advice may be half a minute old, so faults are added as it is read.
+
+    `engines` are as in /admin/state.
+    """
+    models = [heeding(each, engines) for each in advice.get("models", ())]
+    advice = advice | ({"models": models} if models else {})
+    own = [each for each in engines if each["name"] in advice["engines"]]
+    faults = {
+        each["name"]: fault
+        for each in own
+        if (fault := _FAULTS.get(each["status"]) or next(iter(each["warnings"]), None))
+    }
+    if own and not any(each["healthy"] for each in own):
+        summary = "No engine is up, so there is no advice: bring the engines back first."
+        return advice | {"confident": False, "summary": summary, "reasons": [], "change": ""}
+    if not faults:
+        return advice
+    names = ", ".join(list(faults)[:3]) + (" and others" if len(faults) > 3 else "")
+    said = [f"{name} is faulty: {fault}." for name, fault in list(faults.items())[:3]]
+    return advice | {
+        "confident": False,
+        "summary": f"Look at {names} first. {advice['summary']}",
+        "reasons": [*said, "The advice is for a pool in good health.", *advice["reasons"]],
+    }

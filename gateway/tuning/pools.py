@@ -24,6 +24,7 @@ from policies.planning.lengths import (
 from policies.planning.meters import Meters
 from policies.planning.plans import PlannedEngine, Situation
 from policies.planning.tuner import Tuner
+from policies.requests import UNCLASSIFIED
 from policies.settings import INFERRED, Setting
 
 UNDECLARED = "as_on_engine"  # the option that stands for a config which the gateway can't see
@@ -85,6 +86,8 @@ class Pool:
         usage = meters.usage(settings, names, load)
         if usage is None:
             return None
+        # Another balancer does not place requests by their workloads, or by the engines' speeds.
+        usage = replace(usage, adaptive=False) if UNCLASSIFIED in usage.streams else usage
         engines = [
             PlannedEngine(
                 each.name, settings[each.name], each.in_service, True, meters.answered(each.name)
@@ -100,7 +103,7 @@ class Pool:
             tuple(self.tuner.memory.evidence),
             tuple(dict.fromkeys(candidates)),
             config.tuning.slo,
-            mixed=config.routing.policy == "adaptive" and not fleet.rules,
+            mixed=usage.adaptive and not fleet.rules,
         )
 
     def tunable(self, situation: Situation, fleet: Fleet, config: Config) -> Situation:

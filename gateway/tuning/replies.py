@@ -17,6 +17,7 @@ from policies.planning.search import arrange
 from policies.settings import Setting
 
 _FLAG = "--speculative-config"
+_OPENING = ("# In the policy file, set these keys and keep the entries' others.", "engines:")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ def reply(
         "reasons": advice.reasons,
         "expected_gain": None if advice.gain is None else round(advice.gain, 4),
         "change": describe(each, entries),
+        "engines_lacking": advice.lacking,
         "predictions": advice.predictions,
         "train_for": asdict(advice.weakness) if advice.weakness else None,
         "for_varying_load": advice.flexible,
@@ -62,9 +64,18 @@ def joined(replies: Sequence[dict[str, Any]], otherwise: str) -> dict[str, Any]:
         "summary": f"F{summary[1:]}." if replies else otherwise,
         "reasons": [f"{one['model']}: {reason}" for one in replies for reason in one["reasons"]],
         "expected_gain": round(fmean(gains, engines), 4) if gains else None,
-        "change": "\n".join(one["change"] for one in replies if one["change"]),
+        "change": _as_one([one["change"] for one in replies]),
+        "engines_lacking": sum(one["engines_lacking"] for one in replies),
         "models": list(replies),
     }
+
+
+def _as_one(changes: Sequence[str]) -> str:
+    """With one `engines:` block, since YAML would keep only the last of several."""
+    lines = [line for change in changes for line in change.splitlines() if line not in _OPENING]
+    entries = [line for line in lines if line.startswith("  ")]
+    commands = [line for line in lines if not line.startswith("  ")]
+    return "\n".join([*(_OPENING if entries else ()), *entries, *commands])
 
 
 def assign(pool: Sequence[Setting], entries: Sequence[EngineConfig]) -> list[Change]:
@@ -99,7 +110,7 @@ def describe(changes: Sequence[Change], entries: Sequence[EngineConfig] = ()) ->
 def _policy_lines(changes: Sequence[Change]) -> list[str]:
     if not changes:
         return []
-    lines = ["# In the policy file, set these keys and keep the entries' others.", "engines:"]
+    lines = list(_OPENING)
     for change in changes:
         lines.append(f"  - name: {json.dumps(change.engine)}")
         if source := undeclared_on(change.after):

@@ -21,7 +21,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Traffic").add_argument
     add("--model", default="", help="By default, the first that the endpoint lists.")
     add("--mix", default="", help="Weights, like math=1,code=3. By default, as the prompts come.")
-    add("--prompts", default="", metavar="FILE", help="JSON Lines, in place of the built-in set.")
+    add("--prompts", default="", metavar="FILE", help="JSON Lines of requests, or ShareGPT.")
     add("--streamed", type=share, default=_DEFAULTS.streamed, help="Of conversations.")
     add("--multi-turn", type=share, default=_DEFAULTS.multi_turn, help="Share of conversations.")
     add("--turns", type=_number(int, 1), default=_DEFAULTS.turns, help="In such a conversation.")

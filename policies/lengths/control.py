@@ -8,6 +8,7 @@ from policies.lengths.rule import OBJECTIVES, LengthRule, StepResult
 LIVE, PINNED, FIXED = "live", "pinned", "fixed"
 
 _MEAN_STEPS = 50  # over which the mean length is taken: about a second on a GPU
+_FOR_EVER = 1e12  # seconds
 
 
 def fixed_status(reason: str, longest: int = 0) -> dict[str, Any]:
@@ -25,6 +26,7 @@ class LengthControl:
         self._steps = dict.fromkeys(self.rule.lengths, 0)
         self._seconds = dict.fromkeys(self.rule.lengths, 0.0)
         self._counted = 0  # steps in the mean
+        self._pin_left = _FOR_EVER  # seconds of steps, after which the pin lapses
 
     def choose(self, batch: int, context: float, allowed: Sequence[int] | None = None) -> int:
         """`allowed` is in ascending order. A pinned length gives way to the next one below it."""
@@ -43,11 +45,17 @@ class LengthControl:
             self._seconds[step.length] += step.seconds
             self._counted = min(self._counted + 1, _MEAN_STEPS)
             self.mean += (step.length - self.mean) / self._counted
+        self._pin_left -= step.seconds
+        if self._pin_left <= 0:
+            self.configure({"length": None})
 
     def configure(self, options: Mapping[str, Any]) -> None:
-        """Set any of `length`, `objective` and `tpot_limit`. A ValueError changes nothing."""
+        """Set any of `length`, `objective` and `tpot_limit`. A ValueError changes nothing.
+
+        With `seconds`, a pin lapses after so many seconds of steps.
+        """
         rule = self.rule
-        if unknown := sorted(options.keys() - {"length", "objective", "tpot_limit"}):
+        if unknown := sorted(options.keys() - {"length", "seconds", "objective", "tpot_limit"}):
             raise ValueError(f"`{unknown[0][:40]}` is not `length`, `objective` or `tpot_limit`.")
         length = options.get("length", self.pinned)
         objective = options.get("objective", rule.objective)
@@ -59,6 +67,11 @@ class LengthControl:
             raise ValueError("`objective` must be `throughput` or `latency`.")
         if limit is not None and not (type(limit) in (int, float) and 0 < limit < 1e6):
             raise ValueError("`tpot_limit` must be null, or a number of seconds above 0.")
+        seconds = options.get("seconds", _FOR_EVER)
+        if type(seconds) not in (int, float) or not seconds > 0:
+            raise ValueError("`seconds` must be a number above 0.")
+        if "length" in options:
+            self._pin_left = min(seconds, _FOR_EVER)
         if length != self.pinned:
             self.mean, self._counted = float(rule.best if length is None else length), 0
         self.pinned, rule.objective, rule.tpot_limit = length, objective, limit

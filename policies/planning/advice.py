@@ -45,6 +45,7 @@ class Advice:
     weakness: Weakness | None = None
     flexible: dict[str, Any] | None = None  # a speculative config for load that varies
     live_length: LiveLength | None = None
+    lacking: int = 0  # engines that the pool is short of
 
 
 def prediction(setting: Setting, gain: float, measured: bool) -> dict[str, Any]:
@@ -57,13 +58,20 @@ def describe_pool(pool: Sequence[Setting], known: Collection[Setting]) -> str:
     return " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 1 else parts)
 
 
-def instruction(pool: Sequence[Setting], known: Collection[Setting]) -> str:
+def instruction(
+    pool: Sequence[Setting], known: Collection[Setting], present: Collection[Setting]
+) -> str:
+    """`present` is empty where the pool's present settings are not known."""
     if len(set(pool)) > 1:
         return f"Run {describe_pool(pool, known)}"
     if not pool[0].speculates:
         return "Turn speculation off"
     name = name_among(pool[0], known)
-    return f"Make them all the same, {name}" if len(pool) > 1 else f"Run {name}"
+    if set(present) == set(pool):
+        return f"Keep {name}"
+    if len(set(present)) > 1:
+        return f"Make them all the same, {name}"
+    return f"Run {name} on every engine" if len(pool) > 1 else f"Run {name}"
 
 
 def slo_reasons(fastest: Setting | None, excess: float) -> list[str]:

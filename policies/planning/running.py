@@ -81,10 +81,11 @@ def _summary(plan: Plan, pool: list[Setting], ratio: float, changes: bool, unsur
         if unsure:
             return "Not enough evidence that another pool is better: keep the pool as it is."
         return f"Keep the pool as it is, {describe_pool(pool, known)}: no change gains enough."
+    step = instruction(pool, known, plan.situation.pool)
     if plan.present.excess > 1:
-        return f"{instruction(pool, known)}, to lower latency towards the SLO."
+        return f"{step}, to lower latency towards the SLO."
     hedge = "perhaps" if unsure else "about"
-    return f"{instruction(pool, known)}, for {hedge} {ratio - 1:.0%} more throughput."
+    return f"{step}, for {hedge} {ratio - 1:.0%} more throughput."
 
 
 def _uniform_pools(plan: Plan) -> dict[Setting, Forecast]:

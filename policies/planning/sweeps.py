@@ -42,6 +42,7 @@ class Constraints:
     slo: SLO = field(default_factory=SLO)
     min_gain: float = Limits().min_gain  # that a mixed pool must have over a uniform one
     live: tuple[Setting, ...] = ()  # the engines' settings, if they all choose their own lengths
+    present: tuple[Setting, ...] = ()  # their settings, if they are known
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +80,10 @@ def advise(points: Sequence[Point], constraints: Constraints) -> Advice:
     ratings = rate(levels[level], usage)
     if constraints.live:
         ratings = _as_live(ratings, points, constraints.live)
+    constraints, unmet = _within_reach(ratings, constraints)
     allowed, bounds = _within_bounds(ratings, constraints, constraints.concurrency or level or 1)
     pool, speedup = _choose({each: ratings[each] for each in allowed}, usage, constraints)
-    caveats = _caveats(pool, ratings, constraints)
+    caveats = [*unmet, *_caveats(pool, ratings, constraints)]
     reasons = [_conditions(usage, level, len(levels)), *_findings(pool, ratings), *bounds, *caveats]
 
     weakness = flexible = live_length = None
@@ -101,7 +103,8 @@ def advise(points: Sequence[Point], constraints: Constraints) -> Advice:
         reasons += [*helps, *said, *weakness_reasons(weakness, chosen)]
 
     predictions = [prediction(key, each.speedup, each.measured) for key, each in ratings.items()]
-    summary = _summary(pool, speedup, ratings, bool(caveats))
+    summary = _summary(pool, speedup, ratings, constraints.present, bool(caveats))
+    summary = f"No setting meets the SLO. {summary}" if unmet else summary
     return Advice(
         pool, not caveats, summary, reasons, speedup, predictions, weakness, flexible, live_length
     )
@@ -179,6 +182,22 @@ def _usage(points: Sequence[Point], constraints: Constraints) -> Usage:
     return Usage(_BUSY * constraints.engines, streams)
 
 
+def _within_reach(
+    ratings: Mapping[Setting, Rating], constraints: Constraints
+) -> tuple[Constraints, list[str]]:
+    """Without any ceiling that no setting meets: coming nearest to it is worth no throughput."""
+    slo, unmet = constraints.slo, []
+    timed = [each for each in ratings.values() if any(point.tpot for point in each.points)]
+    for name, alone in (("TTFT", SLO(ttft=slo.ttft)), ("TPOT", SLO(tpot=slo.tpot))):
+        if (least := min((each.excess(alone) for each in timed), default=1.0)) > 1:
+            slo = replace(slo, **{name.lower(): inf})
+            unmet.append(
+                f"The {name} ceiling was set aside: the nearest setting is {least:.2f}× over it. "
+                "More engines would lower the load on each; ask again with a lower --concurrency."
+            )
+    return replace(constraints, slo=slo), unmet
+
+
 def _within_bounds(
     ratings: Mapping[Setting, Rating], constraints: Constraints, concurrency: float
 ) -> tuple[list[Setting], list[str]]:
@@ -230,17 +249,22 @@ def _tokens_per_step(rating: Rating) -> dict[str, float]:
 
 
 def _summary(
-    pool: list[Setting], speedup: float, ratings: Mapping[Setting, Rating], unsure: bool
+    pool: list[Setting],
+    speedup: float,
+    ratings: Mapping[Setting, Rating],
+    present: Sequence[Setting],
+    unsure: bool,
 ) -> str:
+    step = instruction(pool, ratings, present)
     if len(ratings) == 1:
         return "Not enough evidence: the sweep has only its plain baseline."
     if not any(setting.speculates for setting in pool):
-        return f"{instruction(pool, ratings)}: no setting that fits beats a plain engine."
+        return f"{step}: no setting that fits beats a plain engine."
     if round(speedup, 2) == 1:
-        return f"{instruction(pool, ratings)}, or no speculation: the two are about even."
+        return f"{step}, or no speculation: the two are about even."
     hedge = "perhaps" if unsure else "about"
     gained = f"{hedge} {speedup:.2f}× the throughput of no speculation"
-    return f"{instruction(pool, ratings)}, for {gained}."
+    return f"{step}, for {gained}."
 
 
 def _conditions(usage: Usage, level: int | None, levels: int) -> str:

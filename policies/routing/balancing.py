@@ -1,6 +1,6 @@
 """Choices that need no price: the operator's rules, the load balancers, and which to price."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -48,6 +48,16 @@ class Balancer:
         if load.elsewhere or self.peers:
             peers = self.peers + 0.05 * (load.elsewhere / load.sequences - self.peers)
             self.peers = peers if peers > 1e-3 else 0.0
+
+
+def at_like_load(candidates: Sequence[Engine], held_out: Collection[str]) -> Sequence[Engine]:
+    """A held-out engine alone if it has fewer requests than the others' mean, or else those."""
+    held = next((engine for engine in candidates if engine.name in held_out), None)
+    others = [engine for engine in candidates if engine is not held]
+    if held is None or not others:
+        return candidates
+    mean = sum(engine.load.total for engine in others) / len(others)
+    return [held] if held.load.total + held.load.shunned <= max(mean - 0.5, 0) else others
 
 
 class Shortlist:

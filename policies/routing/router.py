@@ -20,7 +20,14 @@ from policies.estimation.traffic import FIRST_OUTPUT, ModelTraffic
 from policies.requests import Outcome, Request, Scrape
 from policies.routing import reports
 from policies.routing.affinity import Affinity, cached_tokens
-from policies.routing.balancing import SHORTLIST, Balancer, Rule, Shortlist, length_cap
+from policies.routing.balancing import (
+    SHORTLIST,
+    Balancer,
+    Rule,
+    Shortlist,
+    at_like_load,
+    length_cap,
+)
 from policies.routing.exploration import DEFAULT_SHARE, Explorer
 from policies.routing.placements import Placement
 from policies.routing.prices import Enquiry, Price, price
@@ -51,6 +58,7 @@ class Router:
         self.traffic: dict[str, ModelTraffic] = {}
         self.engines: dict[str, Engine] = {}
         self.listeners: list[Callable[[Observation], None]] = []  # get all that is learned
+        self.held_out: set[str] = set()  # engines in a spell of the holdout, by name
         self._balancer = Balancer(rng)
         self._shortlist = Shortlist(rng)
         self._explorer = Explorer(rng, exploration)
@@ -121,6 +129,8 @@ class Router:
         if cap is not None:
             obeying = [engine for engine in candidates if engine.obeys(cap)]
             candidates = obeying or candidates
+        if self.held_out:
+            candidates = at_like_load(candidates, self.held_out)
         self._tick += 1
         matches, shared = self._affinity.find(request.prefixes), self.objective == "throughput"
         enquiry = Enquiry(request, self._expected_output(request), matches, cap, shared)
@@ -131,6 +141,8 @@ class Router:
             weights = self.weights.get(request.workload, {})
             engine, reason = self._balancer.choose(self.policy, candidates, weights, now)
         placement = self._place(enquiry, engine, now)
+        if len(candidates) == 1:
+            reason = self._why_alone(request, engine.name) or reason
         placement.prices, placement.reason = prices, reason
         first_token = engine.estimates.first_token
         if engine.live and request.workload in first_token.by_workload:
@@ -210,6 +222,11 @@ class Router:
         for engine in self.engines.values():
             engine.adopt(self.estimates[engine.identity])
         self._forget_unused()
+
+    def _why_alone(self, request: Request, name: str) -> str | None:
+        if any(rule.pin and rule.matches(request) for rule in self.rules):
+            return "a rule pins it to this engine"
+        return "the holdout needs it, to measure the speedup" if name in self.held_out else None
 
     def _forget_unused(self) -> None:
         used = {engine.identity for engine in self.engines.values()}

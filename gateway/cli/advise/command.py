@@ -7,7 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from engines.files import printable
+from gateway.cli.advise.benchmarks import holds_json, read_benchmarks
+from gateway.cli.advise.engines import from_engines
 from gateway.cli.advise.results import Results, lacks_checkpoint, read_results
+from gateway.cli.observing import options
 from gateway.cli.remote import AdminKeyFile, Remote
 from gateway.config import Config, EngineConfig, load_config
 from gateway.config.schema import MAX_ENGINES
@@ -18,8 +21,10 @@ from policies.requests import canonical_name
 
 
 def advise(
+    more: options.More = None,
     results: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="A sweep's results, to advise from.")
+        list[Path] | None,
+        typer.Option(metavar="FILE...", help="A sweep's CSV, or the JSON of `vllm bench serve`."),
     ] = None,
     target: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model, where there are several.")
@@ -27,6 +32,12 @@ def advise(
     gateway: Annotated[
         str | None, typer.Option(metavar="URL", help="A running gateway, to advise from.")
     ] = None,
+    engine: options.Engines = None,
+    seconds: options.Seconds = None,
+    prometheus: options.Prometheus = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    match: options.Match = None,
     engines: Annotated[
         int | None,
         typer.Option(min=1, max=MAX_ENGINES, metavar="N", help="The number of engines to plan."),
@@ -52,21 +63,35 @@ def advise(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     admin_key_file: AdminKeyFile = None,
 ) -> None:
-    """Recommend a setting for each engine, from a sweep or from a running gateway."""
-    if results and not gateway:
-        found = read_results(results, target)
+    """Recommend a setting for each engine: from benchmarks, a gateway, or engines' /metrics."""
+    urls = [*engine, *(more or ())] if engine else []
+    look = options.Look(urls, seconds, prometheus, since, until, match)
+    if sum(map(bool, (results, gateway, look))) != 1 or (more and not (results or engine)):
+        raise UsageError("give either --results CSV or --gateway URL, or --engine or --prometheus")
+    if not results and (config or concurrency or mix or context):
+        flags = "--config, --concurrency, --mix and --context"
+        raise UsageError(f"{flags} are for --results; running engines show their own")
+    if results:
+        found = _read([*results, *map(Path, more or ())], target)
         constraints = sweeps.Constraints(1, concurrency, _mix(mix, found), context)
         advice = _from_sweep(found, constraints, engines, load_config(config) if config else None)
-    elif gateway and not results:
-        if config or concurrency or mix or context:
-            flags = "--config, --concurrency, --mix and --context"
-            raise UsageError(f"{flags} are for --results; a gateway knows its own")
+    elif gateway:
         with Remote(gateway, admin_key_file) as remote:
             route = "/admin/advice" + (f"?engines={engines}" if engines else "")
             advice = _of_model(remote.get(route, "pool"), target)
+    elif engines:
+        raise UsageError("--engines N is for --results and --gateway")
     else:
-        raise UsageError("give either --results CSV or --gateway URL")
+        advice = _of_model(from_engines(look), target)
     print(json.dumps(advice, indent=2) if as_json else _in_words(advice))
+
+
+def _read(paths: list[Path], target: str | None) -> Results:
+    if all(map(holds_json, paths)):
+        return read_benchmarks(paths, target)
+    if len(paths) > 1:
+        raise UsageError("--results takes one CSV, or any number of .json files")
+    return read_results(paths[0], target)
 
 
 def _from_sweep(
@@ -81,6 +106,8 @@ def _from_sweep(
         constraints = replace(constraints, slo=config.tuning.slo, min_gain=config.tuning.min_gain)
     live = tuple(entry.setting for entry in entries if entry.setting and entry.setting.live)
     constraints = replace(constraints, live=live if len(live) == len(entries) else ())
+    present = tuple(entry.setting for entry in entries if entry.setting)
+    constraints = replace(constraints, present=present if len(present) == len(entries) else ())
     advice = sweeps.advise(found.points, constraints)
     remarks = [
         f"The file names no draft checkpoint for {setting.label}: add its `model`."
@@ -128,11 +155,15 @@ def _of_model(advice: dict[str, Any], target: str | None) -> dict[str, Any]:
     for each in models:
         if f"/{each['model']}".lower().endswith(f"/{target.strip()}".lower()):
             return each
-    raise UsageError(f"the gateway has no model {target!r}, only {[m['model'] for m in models]}")
+    raise UsageError(f"there is no model {target!r}, only {[m['model'] for m in models]}")
 
 
 def _in_words(advice: dict[str, Any]) -> str:
-    lines = [advice["summary"], *([] if advice["confident"] else ["This is a best guess."]), ""]
+    lines = [
+        advice["summary"],
+        *([] if advice["confident"] or "direction" in advice else ["This is a best guess."]),
+        "",
+    ]
     lines += [f"- {reason}" for reason in advice["reasons"]]
     if advice["change"]:
         lines += ["", *advice["change"].split("\n")]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -73,17 +74,25 @@ def _of_target(path: Path, rows: list[SheetRow], wanted: str | None) -> tuple[st
         )
     if not targets:
         raise UsageError(f"{path} has a header but no rows")
-    names = {key: each[0].text("target") for key, each in targets.items()}
+    target, key = choose_target(
+        str(path), [own[0].text("target") for own in targets.values()], wanted
+    )
+    return target, targets[key]
+
+
+def choose_target(source: str, found: Sequence[str], wanted: str | None) -> tuple[str, str]:
+    """The name of the target that is meant, and that name in lower case as `found` has it."""
+    names = {name.casefold(): name for name in found}
     asked = (wanted or "").strip().casefold()
-    matches = [key for key in targets if key == asked and asked]
-    matches = matches or [key for key in targets if not asked or key.endswith(f"/{asked}")]
-    if list(targets) == [""]:
-        return wanted or "the target", targets[""]
+    matches = [key for key in names if key == asked and asked]
+    matches = matches or [key for key in names if not asked or key.endswith(f"/{asked}")]
+    if list(names) == [""]:
+        return wanted or "the target", ""
     if len(matches) == 1:
-        return names[matches[0]], targets[matches[0]]
+        return names[matches[0]], matches[0]
     listed = ", ".join(repr(each) for each in list(names.values())[:20])
     problem = f"has no rows for {wanted!r}" if wanted and not matches else "has several targets"
-    raise UsageError(f"{path} {problem}; give --target, with one of: {listed}")
+    raise UsageError(f"{source} {problem}; give --target, with one of: {listed}")
 
 
 def _point(row: SheetRow, target: str, decimal: str) -> Point | None:
@@ -148,10 +157,14 @@ def _setting(row: SheetRow, target: str) -> Setting:
         raise row.mistake("method", "is not the name of a method, such as eagle3")
     if not length:
         raise row.mistake(_LENGTH, f"is only for method {PLAIN}")
-    # The catalog supplies the checkpoint and the options that the row leaves out, and no figure.
+    return setting_for(method, int(length), target)
+
+
+def setting_for(method: str, length: int, target: str) -> Setting:
+    """The catalog supplies the checkpoint and the options that a file leaves out, and no figure."""
     recipe = catalog.find(target)
     known = catalog.NGRAM if method == catalog.NGRAM.name else recipe and recipe.method(method)
-    return known.setting(int(length)) if known else Setting(method, int(length))
+    return known.setting(length) if known else Setting(method, length)
 
 
 def _positions(row: SheetRow) -> tuple[float, ...]:

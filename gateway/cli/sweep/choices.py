@@ -12,13 +12,13 @@ from engines.launch.command import Launch
 from engines.launch.preflight.machine import this_machine
 from engines.plugin.graphs import SCHEDULE_KEY
 from engines.sweep.subjects import Subject, identify, line_up, share_launches
+from gateway.cli.observing.engines import parse_engine
 from gateway.config import Config
-from gateway.config.engines import canonical_method, engine_url
+from gateway.config.engines import canonical_method
 from gateway.errors import UsageError
 from policies.lengths.rule import draft_lengths
 from policies.settings import PLAIN, Setting
 
-_DECLARED = re.compile(r"([A-Za-z][\w-]*?)(?:-([1-9]\d{0,2}))?=(.*)")
 _NEED_NO_CHECKPOINT = ("ngram", "mtp", "suffix")
 
 
@@ -67,11 +67,17 @@ class Choices:
                 )
         return subjects
 
+    def candidates(self, *names: str) -> list[Setting]:
+        """Those of `tuning.candidates` that speculate for a model of these names."""
+        listed = self.config.tuning.candidates if self.config else ()
+        own = [each for each in listed if each.target in (None, *names)]
+        return [setting for each in own for setting in each.settings if setting.speculates]
+
     async def _running(self) -> list[Subject]:
         key = os.environ.get("VLLM_API_KEY", "").strip() or None
         if key and not re.fullmatch(r"[!-~]+", key):
             raise UsageError("VLLM_API_KEY must be printable ASCII with no spaces")
-        asked = [identify(*_parse_engine(each), key, self.gpus) for each in self.urls]
+        asked = [identify(*parse_engine(each), key, self.gpus) for each in self.urls]
         if config := self.config:
             asked += [
                 identify(
@@ -136,6 +142,10 @@ class Choices:
 
     def _speculating(self, plain: Launch, launches: Sequence[Launch]) -> Iterator[Launch]:
         written = [each for each in launches if each.setting.speculates]
+        written += [
+            replace(plain, setting=each)
+            for each in self.candidates(plain.model, *plain.served_models)
+        ]
         if written and not self.methods and self.lengths is None:
             yield from written
             return
@@ -168,18 +178,3 @@ class Choices:
 
 def _available(recipe: catalog.Target) -> list[str]:
     return sorted({*(each.name for each in recipe.methods), *_NEED_NO_CHECKPOINT})
-
-
-def _parse_engine(text: str) -> tuple[str, Setting | None]:
-    """`URL`, `METHOD=URL` or `METHOD-LENGTH=URL`."""
-    declared, url = None, text
-    if match := _DECLARED.fullmatch(text.strip()):
-        name, length, url = match.groups()
-        if (name.lower(), length) == ("eagle", "3"):  # the method's own name, not a length
-            name, length = "eagle3", None
-        method = catalog.launched_method(canonical_method(name))
-        declared = Setting() if method == PLAIN else Setting(method, int(length or 0))
-    try:
-        return engine_url(url), declared
-    except ValueError as error:
-        raise UsageError(f"--engine: {error}") from None

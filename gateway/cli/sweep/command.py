@@ -78,7 +78,7 @@ class OutputFiles:
 
 
 def sweep(
-    prompts: Annotated[list[Path], option("FILE", "JSON Lines of requests. Repeat for more.")],
+    prompts: Annotated[list[Path], option("FILE", "Requests, or ShareGPT. Repeat for more.")],
     config: Annotated[
         Path | None, option("FILE", "Measure a policy file's engines.", "--config", "-c")
     ] = None,
@@ -148,6 +148,10 @@ def sweep(
         repeats,
     )
     say(_plan(conditions, subjects, workloads, loads))
+    if choices.candidates(subjects[0].target, subjects[0].served_as) and not any(
+        each.launch for each in subjects
+    ):
+        say("`tuning.candidates` are left out: the file launches no engine to run them on.")
     if dry_run:
         print(*map(_how, subjects), sep="\n")
         return
@@ -175,8 +179,9 @@ def _plan(
 ) -> str:
     each = conditions.repeats * len(workloads) * sum(round_size(conditions, at) for at in loads)
     prompts = ", ".join(f"{found.name} ({len(found.requests):,})" for found in workloads)
+    names = [each.name + (f" at {each.url}" if each.url else "") for each in subjects]
     return (
-        f"{conditions.target}: {', '.join(subject.name for subject in subjects)}\n"
+        f"{conditions.target}: {', '.join(names)}\n"
         f"Prompts: {prompts}. Concurrency: {', '.join(map(str, loads))}. "
         f"{each:,} requests a setting."
     )

@@ -31,7 +31,6 @@ from gateway.config import Config
 from gateway.pool.endpoints import Endpoint
 from gateway.pool.fleet import Fleet
 from gateway.tasks import background, spawn
-from policies.routing.router import Router
 
 log = logging.getLogger("draftgate")
 
@@ -104,12 +103,11 @@ class Workers:
         config: Config,
         sharing: Sharing,
         fleet: Fleet,
-        router: Router,
         launched: Callable[[], list[Endpoint]],
         own_status: Callable[[], WorkerStatus],
     ) -> None:
         self.config = config
-        self._sharing, self._fleet, self._router = sharing, fleet, router
+        self._sharing, self._fleet = sharing, fleet
         self._launched, self._own_status = launched, own_status
         self._workers: dict[int, Worker] = {}  # by number; the lead is 1
         self._past_captures: Counter[str] = Counter()  # of workers that have ended
@@ -174,25 +172,14 @@ class Workers:
 
     async def catch_up(self) -> None:
         """Have the others report now."""
-        await self._ask("report", None)
-
-    async def recent(self, limit: int) -> list[dict[str, Any]]:
-        """As `Router.recent`. The processes of one machine share their monotonic clock."""
-        timed = self._router.recent(limit)
-        for answer in await self._ask("recent", limit):
-            timed += answer
-        timed.sort(key=lambda entry: entry[0], reverse=True)
-        return [explanation for _, explanation in timed[:limit]]
-
-    async def explain(self, request_id: str) -> dict[str, Any] | None:
-        own = self._router.explain(request_id)
-        return own or next(iter(await self._ask("explain", request_id)), None)
+        await self.ask("report", None)
 
     def _statuses(self) -> list[WorkerStatus]:
         others = [worker.latest.status for worker in self._workers.values() if worker.latest]
         return [self._own_status(), *others]
 
-    async def _ask(self, topic: str, details: object) -> list[Any]:
+    async def ask(self, topic: str, details: object) -> list[Any]:
+        """The others' answers, less those that are empty or late."""
         channels = [worker.channel for worker in self._workers.values() if worker.serving]
         asked = [channel.ask(topic, details, _ANSWER_TIMEOUT) for channel in channels]
         return [answer for answer in await asyncio.gather(*asked) if answer]

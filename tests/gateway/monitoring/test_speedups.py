@@ -2,13 +2,13 @@ from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
+from gateway.monitoring.speedups import combine, compare_all
 
 from engines.plugin import protocol
 from engines.simulator.profiles import profile
 from engines.simulator.simulation import Simulation
 from engines.wire.lengths import LengthStatus, parse_length
 from gateway.config import load_config
-from gateway.monitoring.speedups import combine, compare_all
 from policies.requests import MATH, Label, Source
 from policies.settings import Setting
 from tests.support.gateways import policy, write_policy

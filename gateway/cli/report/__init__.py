@@ -1,0 +1,1 @@
+"""`draftgate report`: what speculation has saved, for the terminal and as a page."""

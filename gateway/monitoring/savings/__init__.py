@@ -1,0 +1,1 @@
+"""What speculation saves: read from the engines' counters, kept for 90 days, and reported."""
