@@ -61,6 +61,7 @@ def admin_routes(gateway: Gateway) -> APIRouter:
     @routes.get("/requests")
     async def recent(
         limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+        request_id: Annotated[str, Query(alias="id")] = "",
         key: str = "",
         model: str = "",
         result: str = "",
@@ -68,7 +69,7 @@ def admin_routes(gateway: Gateway) -> APIRouter:
         if result not in ("", *_RESULTS):
             message = f"The results are {', '.join(_RESULTS)}."
             raise ApiError(400, "invalid_parameter", message, param="result")
-        search = Search(limit, None, key or None, model or None, result or None)
+        search = Search(limit, request_id or None, key or None, model or None, result or None)
         return _json({"requests": await _find(gateway, search)})
 
     @routes.get("/requests/{request_id:path}")

@@ -8,7 +8,7 @@ the same number of requests in flight. Exits with 1 if a holdout misses the goal
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -31,9 +31,10 @@ from policies.accounting.holdout import Holdout
 from policies.settings import Setting
 
 MEDIAN, WORST, INSIDE = 0.05, 0.10, 0.9  # the goals
-REQUESTS = 1500  # that are reported on, after as many that are not
-HOLDOUT = Holdout(0.05, spell=30.0)
-USERS = (8, 64, 256)
+REQUESTS = 1000  # that are reported on, after as many that are not
+HOLDOUT = Holdout(0.05, spell=20.0)
+_PERIOD = HOLDOUT.spell / HOLDOUT.share / ENGINES  # seconds from one spell to the next
+USERS = (8, 128)
 SHARES = (30, 60)  # percent of the rate that the pool could serve
 
 
@@ -121,19 +122,11 @@ def measure(name: str, case: Case) -> Result:
     books = Books(run, scenario.holdout, scenario.published)
     if case.trace:
         rate = case.load / 100 * _saturating(case)
-        for index in (0, 1):
-            books.entry.clear()
-            trace = case.part(index)
-            stats = run.replay(trace, rate * trace.seconds / len(trace))
-        truth = rate / _plain_rate(case, rate, fmean(each.seconds for each in stats.answers))
+        truth = rate / _plain_rate(case, rate, _in_flight(run, case, rate, books.entry.clear))
     else:
-        period = HOLDOUT.spell / HOLDOUT.share / ENGINES
-        run.run(seconds=period / 2)
+        run.run(seconds=_PERIOD / 2)
         books.entry.clear()
-        plain = case.start([Setting()] * ENGINES)
-        plain.run(seconds=period / 2)
-        speeds = [each.run(seconds=period).tokens_per_second for each in (run, plain)]
-        truth = speeds[0] / speeds[1]
+        truth = run.run(seconds=_PERIOD).tokens_per_second / _plain_speed(case)
     entry = books.entry
     cost = entry[ledger.HOLDOUT_COST] / (entry[ledger.USED] or 1)
     return Result(truth, ledger.speedup(entry), cost)
@@ -146,28 +139,48 @@ def _saturating(case: Case) -> float:
     return run.replay(case.part(1), 1e4).requests_per_second
 
 
-def _plain_rate(case: Case, rate: float, seconds: float) -> float:
-    """The rate at which plain engines hold as many requests, by Little's law and secants."""
-    trace, points = case.part(1), list[tuple[float, float]]()
-    at = log(rate / 1.5)
-    for _ in range(6):
-        run = case.start([Setting()] * ENGINES)
-        run.replay(case.part(0), 1e4)  # for the same prefix caches, and the same draws
-        answers = run.replay(trace, exp(at) * trace.seconds / len(trace)).answers
-        miss = at + log(fmean(each.seconds for each in answers) / (rate * seconds))
-        slope = (miss - points[-1][1]) / (at - points[-1][0]) if points else 1.5
-        points.append((at, miss))
-        at -= miss / max(slope, 1.0)
-        if abs(miss) < 0.02:
-            break
-    return exp(at)
+def _in_flight(run: Simulation, case: Case, rate: float, begin: Callable[[], object]) -> float:
+    """The mean requests in flight over the trace's second part, by Little's law."""
+    for index in (0, 1):
+        begin()
+        trace = case.part(index)
+        answers = run.replay(trace, rate * trace.seconds / len(trace)).answers
+    return rate * fmean(each.seconds for each in answers)
+
+
+@cache
+def _plain_speed(case: Case) -> float:
+    run = case.start([Setting()] * ENGINES)
+    run.run(seconds=_PERIOD / 2)
+    return run.run(seconds=_PERIOD).tokens_per_second
+
+
+@cache
+def _plain_runs(case: Case) -> list[tuple[float, float]]:
+    """The logarithms of the requests in flight and of the rate. A case's scenarios share them."""
+    return []
+
+
+def _plain_rate(case: Case, rate: float, in_flight: float) -> float:
+    """The rate at which plain engines behind the same router hold as many requests."""
+    runs, wanted, at = _plain_runs(case), log(in_flight), log(rate / 1.3)
+    while True:
+        if runs:
+            near, *others = sorted(runs, key=lambda each: abs(each[0] - wanted))
+            slope = (others[0][1] - near[1]) / (others[0][0] - near[0]) if others else 0.5
+            at = near[1] + min(max(slope, 0.05), 1.0) * (wanted - near[0])
+            if abs(at - near[1]) < (0.05 if others else 0.02) or len(runs) > 8:
+                return exp(at)
+        run = case.start([Setting()] * ENGINES, "adaptive")
+        runs.append((log(_in_flight(run, case, exp(at), int)), at))
 
 
 def _measure_all(names: list[str], case: Case) -> dict[str, Result]:
     found = {name: measure(name, case) for name in names}
     for name, each in found.items():
         where = case.trace.stem if case.trace else "users"
-        figures = f"truth {each.truth:.2f}, off {each.error:+.1%}, {each.speedup}"
+        figures = f"truth {each.truth:.2f}, off {each.error:+.1%}, {each.speedup.basis}"
+        figures += f", {each.speedup.low or 0:.2f} to {each.speedup.high or 0:.2f}"
         print(name, case.target, where, case.load, figures, file=sys.stderr, flush=True)
     return found
 

@@ -31,8 +31,9 @@ class MetricsPage:
     def render(self) -> bytes:
         lines = []
         for name, samples in self._families().items():
-            kind = "counter" if name.endswith(("_total", "_sum", "_count", "_bucket")) else "gauge"
-            lines.append(f"# TYPE vllm:{name} {kind}")
+            if not name.endswith(("_sum", "_count", "_bucket")):  # its histograms are only in part
+                kind = "counter" if name.endswith("_total") else "gauge"
+                lines.append(f"# TYPE vllm:{name} {kind}")
             lines += [f"vllm:{name}{{{key}}} {float(value)}" for key, value in samples.items()]
         return "\n".join([*lines, ""]).encode()
 
@@ -45,7 +46,8 @@ class MetricsPage:
             "prefix_cache_queries_total": counters.prompt_tokens,
             "prefix_cache_hits_total": counters.cached_tokens,
             "num_preemptions_total": counters.preemptions,
-            "prompt_tokens_total": counters.prompt_tokens,
+            "prompt_tokens_total": totals.prompt_tokens,
+            "prompt_tokens_cached_total": totals.cached_tokens,
             "generation_tokens_total": counters.generated,
             "generation_tokens_created": self._started,
             "iteration_tokens_total_count": totals.steps,

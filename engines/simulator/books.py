@@ -21,6 +21,7 @@ class Books:
     def __init__(self, run: Simulation, holdout: Holdout | None = None, published: bool = False):
         self.entry: ledger.Entry = defaultdict(float)  # clear it to begin a period
         self.comparer = Comparer(expected_costs(run.target, Setting()) if published else None)
+        self._ledger = ledger.Ledger(self.comparer)
         self._run, self._holdout, self._published = run, holdout, published
         self._totals = {name: slot.model.totals() for name, slot in run.slots.items()}
         self._stints: dict[str, Stint] = {}
@@ -36,7 +37,7 @@ class Books:
         self._looks += 1
         if self._looks % _LOOKS == 0:
             self.comparer.learn(self._stints.values(), run.now)
-            entry, _ = ledger.price(self.comparer, self._stints.values())
+            entry, _ = self._ledger.price(self._stints.values())
             for key, value in entry.items():
                 self.entry[key] += value
             self._stints = {}

@@ -46,6 +46,7 @@ class SimulatedEngine:
         self._prompt_tokens = self._cached_tokens = self._generated = 0
         self._finished = self._preemptions = 0
         self._first_tokens = self._sequence_steps = 0
+        self._answered_tokens = self._answered_cached = 0  # vLLM counts a prompt at its first token
         self._first_token_seconds = self._decode_seconds = 0.0
 
     @property
@@ -161,8 +162,8 @@ class SimulatedEngine:
             waiting=counters.waiting,
             held=counters.kv_usage * counters.kv_capacity,
             generated=counters.generated,
-            prompt_tokens=counters.prompt_tokens,
-            cached_tokens=counters.cached_tokens,
+            prompt_tokens=self._answered_tokens,
+            cached_tokens=self._answered_cached,
             requests=self._first_tokens,
             first_token_seconds=self._first_token_seconds,
             steps=self._steps,
@@ -267,6 +268,8 @@ class SimulatedEngine:
         if sequence.first_token is None:
             sequence.first_token = now
             self._first_tokens += 1
+            self._answered_tokens += sequence.job.prompt_tokens
+            self._answered_cached += sequence.cached_tokens
             self._first_token_seconds += now - sequence.arrived
             sequence.place = sequence.job.seed // 3 % STEPS
         else:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from math import inf
+from math import inf, prod
 from urllib.parse import urlsplit
 
 from engines.launch.gpus import GpuMemory, read_gpu_memory
@@ -73,7 +73,13 @@ class Overview:
         }
         tuning = self._tuner.report()
         state["advice"] = heeding(self._tuner.advice(), engines)
-        state["tuning"] = tuning | {"decisions": tuning["decisions"][:_DECISIONS]}
+        decisions = tuning["decisions"]
+        gains = [each["evidence"].get("gain", 1) for each in decisions if each["action"] == "keep"]
+        state["tuning"] = tuning | {
+            "decisions": decisions[:_DECISIONS],
+            "decision_count": len(decisions),
+            "total_gain": prod(gains),
+        }
         return state
 
 

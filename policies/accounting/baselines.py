@@ -2,6 +2,8 @@
 
     seconds = steps × step(load) + tokens × their context + tokens prefilled + their attention
 
+Every request on the engine sits through those seconds, and it is their sum that is fitted.
+
 The step has a slope of its own between each load and twice that, so it can bend either way. All
 costs are positive, so their logarithms are fitted, by Bayesian least squares. Near work that was
 measured the prior hardly matters. Far from it, the prior decides, and the error says so.
@@ -45,10 +47,10 @@ _SLOW = log(1.15)  # an engine that takes so much longer than is known to be pos
 
 
 def amounts(work: Work, load: float) -> Array:
-    """How much of each cost some work has, done one token a step at this load."""
+    """How much of each cost the requests of some work sit through, at a token a step."""
     steps = (work.tokens + work.requests) / load
     passes = steps * np.append(1.0, np.clip(load - KNOTS, 0, _WIDTHS))
-    return np.append(passes, (work.tokens * work.context, work.prefilled, work.pairs))
+    return load * np.append(passes, (work.tokens * work.context, work.prefilled, work.pairs))
 
 
 @dataclass(slots=True)
@@ -57,7 +59,7 @@ class Sample:
     time: Size
     weight: Positive  # 1 when full
     load: Positive
-    seconds: Positive
+    seconds: Positive  # that its requests took
     amounts: Annotated[list[Size], Meta(min_length=_STEP + 3, max_length=_STEP + 3)]
 
     def merged(self, later: "Sample") -> "Sample":
@@ -93,7 +95,7 @@ class Baseline:
     def learn(self, engine: str, work: Work, now: float) -> None:
         """An engine that has slowed down would flatter speculation, so it teaches nothing."""
         done = amounts(work, work.load).tolist()
-        sample = Sample(engine, now, work.steps / _FULL, work.load, work.busy_seconds, done)
+        sample = Sample(engine, now, work.steps / _FULL, work.load, work.request_seconds, done)
         held = self._suspect.pop(engine, None)
         if engine in self.slow:
             excess, _ = self._excess(sample)
@@ -160,15 +162,19 @@ class Baseline:
             return self._fitted
         done = np.array([each.amounts for each in self.samples])
         seconds = np.array([each.seconds for each in self.samples])
-        weights = np.minimum([each.weight for each in self.samples], 1.0)
         prior = np.log(_ANY_MODEL if self._shape is None else self._shape)
         prior += log(seconds.sum() / (done @ np.exp(prior)).sum())
         certainty = _certainty(_UNSURE if self._shape is None else _SHAPED)
         mean, noise = prior, _FIRST_NOISE
+        # Totals are wanted, so a sample counts by the engine's time that it is expected to take.
+        per_request = np.array([1 / max(each.weight, 1) / each.load for each in self.samples])
+        full = sum(min(each.weight, 1.0) for each in self.samples)
         for _ in range(_ROUNDS):
             parts = done * np.exp(mean)
             expected = parts.sum(axis=1)
             shares, misses = parts / expected[:, None], seconds / expected - 1
+            weights = expected * per_request
+            weights *= full / weights.sum()
             weighed = shares.T * (weights / noise**2)
             covariance = np.linalg.inv(weighed @ shares + certainty)
             move = covariance @ (weighed @ misses - certainty @ (mean - prior))

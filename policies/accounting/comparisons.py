@@ -122,7 +122,7 @@ class Comparer:
         witness = baseline.witness(load, self._engines, self._now)
         basis: Basis = "measured" if witness and error < _MEASURED_ERROR else "estimated"
         if stint.plain:  # only the effect of its load is wanted, whatever its health
-            taken = baseline.predict(amounts(work, work.load)).seconds * work.load
+            taken = baseline.predict(amounts(work, work.load)).seconds
         elif source is Source.LENGTH_0:
             seconds *= 1 - plain.stepping * (1 - 1 / _IDLE_DRAFTER)
             error = hypot(error, _IDLE_DRAFTER_ERROR)
@@ -137,23 +137,23 @@ class Comparer:
             note = f"from an engine that ran earlier{what}"
         done[-2:] = 0
         prefill = plain.seconds - baseline.predict(done).seconds if work.tokens else 0.0
-        cost = _draft_cost(work, seconds, prefill, load)
-        return Comparison(seconds * load / taken, error, source, basis, note, cost)
+        cost = _draft_cost(work, seconds, prefill)
+        return Comparison(seconds / taken, error, source, basis, note, cost)
 
 
-def _draft_cost(work: Work, plain_seconds: float, prefill: float, load: float) -> float | None:
+def _draft_cost(work: Work, plain_seconds: float, prefill: float) -> float | None:
     """Prefill is taken to cost the same with a drafter."""
-    own, plain = work.busy_seconds - prefill, plain_seconds - prefill
+    own, plain = work.request_seconds - prefill, plain_seconds - prefill
     if min(own, plain) <= 0:
         return None
-    return (own * work.load) / (plain * load) * (work.tokens_per_step or 1.0) - 1
+    return own / plain * (work.tokens_per_step or 1.0) - 1
 
 
 def _by_publication(work: Work, load: float, costs: Array, plain: Array) -> Comparison:
     """Only the ratio of the two is used, so it holds on a faster or a slower GPU."""
     steps = replace(work, tokens=work.sequence_steps)
-    own = amounts(steps, work.load) * costs * work.load
-    other = amounts(work, load) * plain * load
+    own = amounts(steps, work.load) * costs
+    other = amounts(work, load) * plain
     error = _PUBLISHED_ERROR + _PUBLISHED_DRIFT * abs(log(load / _PUBLISHED_BATCH))
     cost = own[:-2].sum() / other[:-2].sum() * (work.tokens_per_step or 1.0) - 1
     speedup, note = float(other.sum() / own.sum()), f"from {SOURCES[Source.PUBLISHED]}"

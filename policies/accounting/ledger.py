@@ -4,12 +4,14 @@ An entry is a flat mapping of sums, so entries of any period add up. Errors are 
 not in quadrature: one wrong baseline misprices every stretch the same way.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import exp
+from statistics import fmean, median
 
 from policies.accounting.comparisons import Basis, Comparer, Comparison, Source, Stint
+from policies.accounting.work import Work, summed
 
 Entry = defaultdict[str, float]
 
@@ -19,6 +21,7 @@ PLAIN, LOW, HIGH = "plain", "low", "high"  # what that work would have taken, an
 MEASURED = "measured"  # the part of `USED` whose price was; each `Source` names a part too
 HELD_OUT, HOLDOUT_COST = "held_out", "holdout_cost"  # used by the holdout, and lost by it
 
+_USUAL = 8  # stretches over which an engine's usual load is taken
 _SURE = 2.0  # standard errors on either side, for 95%
 _COVERED = 0.8  # of the time, that a figure for all of it must rest on
 _MOSTLY = 0.9  # of the time, that must have been measured for the whole to be called so
@@ -37,42 +40,58 @@ class Speedup:
         return Speedup(value, low, high, self.basis, self.baseline)
 
 
-def price(
-    comparer: Comparer, stints: Collection[Stint]
-) -> tuple[Entry, dict[str, Comparison | None]]:
-    """The entry for one stretch of time, and the comparison of each engine that worked in it.
+class Ledger:
+    """Prices one pool's stretches of time, in their order.
 
-    `stints` has every engine in service, idle or not.
-    A pool of plain engines would have shared the requests evenly. So work is priced at the pool's
-    mean load, and an engine that the router left almost idle counts as in use.
+    A pool of plain engines would have shared the requests evenly. So an engine that the router
+    keeps busier or idler than the others is priced at the pool's mean load. The chance differences
+    of a moment are left as they are, since plain engines would have had those too.
     """
-    entry: Entry = defaultdict(float)
-    working = [each for each in stints if each.work.is_timed]
-    if not working:
-        return entry, {}
-    found: dict[str, Comparison | None] = {}
-    load, all_plain = mean_load(stints), all(each.plain for each in working)
-    drafting: Entry = defaultdict(float)
-    held: Entry = defaultdict(float)
-    for stint in working:
-        work = stint.work
-        # An engine with several data-parallel ranks is one engine, with a batch for each.
-        used = work.request_seconds / load * work.seconds / work.rank_seconds
-        found[stint.engine] = comparer.compare(stint, work.load if all_plain else load)
-        for each in (entry, held if stint.held_out else drafting):
-            book(each, used, found[stint.engine])
-    if held[USED] and drafting[PLAIN]:
-        entry[HELD_OUT] = held[USED]
-        entry[HOLDOUT_COST] = held[USED] - held[PLAIN] * drafting[USED] / drafting[PLAIN]
-    return entry, found
+
+    def __init__(self, comparer: Comparer) -> None:
+        self.comparer = comparer
+        self._past: deque[dict[str, Work]] = deque(maxlen=_USUAL)
+
+    def price(self, stints: Collection[Stint]) -> tuple[Entry, dict[str, Comparison | None]]:
+        """The entry, and the comparison of each engine that worked. `stints` has the idle too."""
+        entry: Entry = defaultdict(float)
+        drafting, held = entry.copy(), entry.copy()
+        working = [each for each in stints if each.work.is_timed]
+        if not working:
+            return entry, {}
+        loads = self._loads({each.engine: each.work for each in stints})
+        all_plain, found = all(each.plain for each in working), {}
+        for stint in working:
+            work = stint.work
+            load = work.load if all_plain else loads[stint.engine]
+            # An engine with several data-parallel ranks is one engine, with a batch for each.
+            used = work.request_seconds / load * work.seconds / work.rank_seconds
+            found[stint.engine] = self.comparer.compare(stint, load)
+            for each in (entry, held if stint.held_out else drafting):
+                book(each, used, found[stint.engine])
+        if held[USED] and drafting[PLAIN]:
+            entry[HELD_OUT] = held[USED]
+            entry[HOLDOUT_COST] = held[USED] - held[PLAIN] * drafting[USED] / drafting[PLAIN]
+        return entry, found
+
+    def _loads(self, works: dict[str, Work]) -> dict[str, float]:
+        """For each engine that worked, a load from its own to the mean."""
+        self._past.append(works)
+        usual = {name: summed(each[name] for each in self._past if name in each) for name in works}
+        mean, usual_mean = _mean_load(works.values()), _mean_load(usual.values())
+        return {
+            name: median([work.load, work.load * usual_mean / usual[name].load, mean])
+            for name, work in works.items()
+            if work.is_timed
+        }
 
 
-def mean_load(stints: Collection[Stint]) -> float:
-    """Requests on each engine, had they been spread evenly while the pool had any."""
-    works = [each.work for each in stints if each.work.is_timed]
-    active = max(work.busy_seconds / work.rank_seconds for work in works)
-    held = sum(work.request_seconds / work.rank_seconds for work in works)
-    return max(held / active / len(stints), 1.0)
+def _mean_load(engines: Collection[Work]) -> float:
+    """Requests on each, had they been spread evenly while the pool had any."""
+    works = [work for work in engines if work.is_timed]
+    held = [work.request_seconds / work.rank_seconds for work in works]
+    active = fmean([work.busy_seconds / work.rank_seconds for work in works], held)
+    return max(sum(held) / active / len(engines), 1.0)
 
 
 def book(entry: Entry, used: float, found: Comparison | None) -> None:

@@ -1,6 +1,8 @@
 """What one engine did between looks at its counters, whoever sent the requests."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from functools import reduce
 from itertools import zip_longest
 from typing import Self
 
@@ -84,7 +86,7 @@ class Work:
             work.positions = tuple(one - other for one, other in pairs)
         if not (after.sequence_steps and after.steps):
             work._time_by_gauges()
-        counts = [getattr(work, each.name) for each in fields(work)[:-1]]
+        counts = [getattr(work, name) for name in _SUMS]
         sound = after.generated >= before.generated and min(*counts, *work.positions) >= 0
         return work if sound and work.accepted <= work.drafts * MAX_DRAFT_LENGTH else None
 
@@ -96,8 +98,8 @@ class Work:
         self.steps = self.sequence_steps / max(batch, 1.0)
 
     def add(self, other: "Work") -> Self:
-        for each in fields(self)[:-1]:
-            setattr(self, each.name, getattr(self, each.name) + getattr(other, each.name))
+        for name in _SUMS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
         pairs = zip_longest(self.positions, other.positions, fillvalue=0.0)
         self.positions = tuple(one + another for one, another in pairs)
         return self
@@ -157,3 +159,10 @@ class Work:
     def load(self) -> float:
         """Requests at once, while it had any."""
         return self.request_seconds / self.busy_seconds
+
+
+def summed(works: Iterable[Work]) -> Work:
+    return reduce(Work.add, works, Work())
+
+
+_SUMS = [each.name for each in fields(Work) if each.name != "positions"]

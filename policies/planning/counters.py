@@ -11,7 +11,7 @@ from math import hypot, log
 from statistics import NormalDist
 from typing import Literal
 
-from policies.accounting.work import Work
+from policies.accounting.work import Work, summed
 from policies.planning.advice import Advice, prediction
 from policies.planning.evidence import Accepted, Evidence, band
 from policies.planning.forecasts import Stream, Usage
@@ -39,7 +39,7 @@ class LengthAdvice:
 
 def advise_length(setting: Setting, works: Mapping[Setting, Sequence[Work]]) -> LengthAdvice:
     """`works` has each setting's stretches of work, on engines of one model."""
-    whole = _sum(works[setting])
+    whole = summed(works[setting])
     if why := _no_advice(setting, whole):
         return LengthAdvice(Advice([setting], False, why, []))
     own = _as_planned(setting, whole)
@@ -47,7 +47,7 @@ def advise_length(setting: Setting, works: Mapping[Setting, Sequence[Work]]) -> 
         seen
         for other, each in works.items()
         if not other.live
-        for seen in _evidence(_as_planned(other, _sum(each)), each)
+        for seen in _evidence(_as_planned(other, summed(each)), each)
     ]
     # A longer draft might not fit the block of the checkpoint.
     longest = own.length if drafts_a_block(own) else min(2 * own.length + 1, _LONGEST)
@@ -117,13 +117,6 @@ def _conclude(
     summary = f"{claim}. That is {words} ({min(sure, 0.99):.0%})."
     advice = Advice([best], sure >= _WORDS[0][0], summary, reasons, gain, predictions)
     return LengthAdvice(advice, direction, round(sure, 3))
-
-
-def _sum(works: Sequence[Work]) -> Work:
-    whole = Work()
-    for work in works:
-        whole.add(work)
-    return whole
 
 
 def _as_planned(setting: Setting, whole: Work) -> Setting:

@@ -12,7 +12,7 @@ from engines.wire.client import Client, EngineError
 from engines.wire.metrics import Counters, parse_counters
 from gateway.config.engines import canonical_method, engine_url
 from gateway.errors import UsageError
-from policies.accounting.work import Totals, Work
+from policies.accounting.work import Totals, Work, summed
 from policies.lengths.control import FIXED
 from policies.requests import Acceptance
 from policies.settings import INFERRED, PLAIN, Setting
@@ -56,10 +56,7 @@ class Observed:
 
     @property
     def work(self) -> Work:
-        whole = Work()
-        for each in self.works.values():
-            whole.add(each)
-        return whole
+        return summed(self.works.values())
 
     @property
     def model(self) -> str | None:

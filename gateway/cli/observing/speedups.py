@@ -40,5 +40,6 @@ def speedup_of(engines: Sequence[Observed]) -> ledger.Speedup:
     comparer = Comparer(expected_costs(target, Setting()))
     for stints in stretches.values():
         comparer.learn(stints.values(), 0.0)
-    entries = (ledger.price(comparer, stints.values())[0] for stints in stretches.values())
+    pricing = ledger.Ledger(comparer)
+    entries = (pricing.price(stretches[number].values())[0] for number in sorted(stretches))
     return ledger.speedup(total(entries))

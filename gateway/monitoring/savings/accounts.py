@@ -74,6 +74,7 @@ class Account:
         self.note = ""  # on the source of the latest figure
         self.engines: dict[str, tuple[Recent, Comparison | None]] = {}  # each at its own load
         self.bypassed = False  # most of its requests reach it without passing the gateway
+        self._ledger = ledger.Ledger(self.comparer)
         self._stints: dict[str, Stint] = {}
         self._identities: dict[str, str] = {}
         self._begun = self._relayed = 0.0  # fading counts of requests
@@ -124,7 +125,7 @@ class Account:
         stints |= {name: each for name, each in self._stints.items() if each.work.is_timed}
         self._stints = {}
         self.comparer.learn(stints.values(), now)
-        entry, found = ledger.price(self.comparer, stints.values())
+        entry, found = self._ledger.price(stints.values())
         if not found:
             return entry
         entry = defaultdict(float, {key: value * self.gpus for key, value in entry.items()})

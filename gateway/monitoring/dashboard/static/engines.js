@@ -3,7 +3,7 @@
 import { chart } from "./charts.js";
 import { badge, h, heading, nothing, swatch } from "./dom.js";
 import { fixed, gain, gibibytes, number, payoff, percent, plural, seconds, times } from "./format.js";
-import { groupEngines } from "./routing.js";
+import { apart, byModel } from "./routing.js";
 
 const MOST_CARDS = 8; // the others are folded away
 const MOST_POSITIONS = 32;
@@ -22,17 +22,19 @@ export function enginesView({ engines }, history) {
   const up = engines.filter(({ status }) => status === "up" || status === "busy").length;
   const title = heading("Engines", `${up} of ${engines.length} up · a cell is the % of drafts accepted up to that position`);
   if (!engines.length) return [title, nothing("No engine has been found yet")];
-  const groups = groupEngines(engines);
+  return [title, apart(byModel(engines), (model) => pool(model, history))];
+}
+
+function pool({ engines, groups }, history) {
   const colours = new Map(groups.flatMap((group) => group.engines.map((engine) => [engine, group.colour])));
   const cards = (chosen) => h("div.cards", chosen.map((engine) => card(engine, colours.get(engine), history)));
-  if (engines.length <= MOST_CARDS) return [title, cards(engines)];
+  if (engines.length <= MOST_CARDS) return cards(engines);
   // Those that need attention, then one of each setting.
   const ordered = [
     ...new Set([...engines.filter((engine) => tone(engine) !== "good"), ...groups.map((group) => group.engines[0]), ...engines]),
   ];
   const rest = ordered.splice(MOST_CARDS);
   return [
-    title,
     h("p.lights", engines.map((engine) => h(`i.${tone(engine)}`, { title: `${engine.name}: ${engine.status}` }))),
     cards(ordered),
     h("details", h("summary", plural(rest.length, "more engine")), cards(rest)),
@@ -40,14 +42,15 @@ export function enginesView({ engines }, history) {
 }
 
 function card(engine, colour, history) {
-  const { name, setting, status, problem, warnings } = engine;
+  const { name, url, setting, label, status, problem, warnings } = engine;
   return h(
     "article.card.engine",
     h(
       "div.heading",
-      h("h3", { title: engine.model }, swatch(colour), name, " ", h("span.quiet", setting ?? "setting not declared")),
+      h("h3", { title: engine.model }, swatch(colour), name, " ", h("span.quiet", setting ?? `${label ?? "setting"}, not declared`)),
       badge(status, tone(engine)),
     ),
+    h("code.quiet.address", url),
     [problem, ...warnings].filter(Boolean).map((text) => h(`p.small.${tone(engine)}`, sentence(text))),
     h("dl", figures(engine).map(([label, value, title]) => h("div", { title }, h("dt", label), h("dd", value)))),
     lengthAndLoad(engine, colour, history),
@@ -57,10 +60,11 @@ function card(engine, colour, history) {
 
 const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
 
-function figures({ in_flight, waiting, step_time, draft_cost, draft_latency, draft_latency_basis, kv_cache_usage, cache_hit_rate, gpu_memory }) {
+function figures({ in_flight, running, waiting, step_time, draft_cost, draft_latency, draft_latency_basis, kv_cache_usage, cache_hit_rate, gpu_memory }) {
   const memory = gpu_memory ? `${gibibytes(gpu_memory.used_bytes)}/${gibibytes(gpu_memory.total_bytes)} GiB` : "–";
+  const held = Math.max(in_flight, running + waiting);
   return [
-    ["In flight", waiting ? `${in_flight} (${waiting} wait)` : in_flight],
+    ["In flight", waiting ? `${held} (${waiting} wait)` : held],
     ["Step time", seconds(step_time), "A decode step at the present load"],
     [
       draft_latency == null ? "Drafting" : `Drafting, ${draft_latency_basis}`,
@@ -106,7 +110,7 @@ function heatmap({ workloads }) {
       h("td.name"),
       positions.map((position) => h("th", { scope: "col" }, label(position))),
       h("th.total", { scope: "col", title: "Acceptance length: tokens made in a step" }, "tokens"),
-      h("th.total", { scope: "col", title: "Decoding speed over a plain engine's" }, "speed"),
+      h("th.total.speed", { scope: "col", title: "Its speed over a plain engine's at the same load" }, "speed"),
     ),
     rows.map(([name, each]) =>
       h(
@@ -114,7 +118,7 @@ function heatmap({ workloads }) {
         h("th.name", { scope: "row", title: `${name}: ${plural(each.requests, "request")}` }, name),
         positions.map((position) => cell(each.per_position[position - 1], position, length <= NUMBERED)),
         h("td.total", fixed(each.tokens_per_step)),
-        h(`td.total.${payoff(each.speedup)}`, times(each.speedup)),
+        h(`td.total.speed.${payoff(each.speedup)}`, times(each.speedup)),
       ),
     ),
   );

@@ -1,18 +1,17 @@
 // Keeps the page up to date, and moves it between its states: live, locked, closed, disconnected.
 
-import { adviceView, tunerView } from "./advice.js";
+import { adviceView, copyChange, tunerView } from "./advice.js";
 import { Failure, adminKey, get, remembered } from "./api.js";
 import { followPointer } from "./charts.js";
 import { update } from "./dom.js";
 import { enginesView } from "./engines.js";
 import { clock, times } from "./format.js";
-import { requestsView } from "./requests.js";
+import { drawRequests, forgetRequests, listenToRequests, requestsRoute } from "./requests.js";
 import { flowsView, weightsView } from "./routing.js";
 import { trendsView } from "./trends.js";
 import { aboutView, noticesView, verdictView } from "./verdict.js";
 
 const INTERVAL = 2000; // ms, as the gateway's history
-const REQUESTS = 10;
 const STATES = { live: "Live", locked: "Locked", closed: "Closed", disconnected: "Disconnected" };
 
 const $ = (id) => document.getElementById(id);
@@ -22,18 +21,25 @@ const theme = remembered("localStorage", "theme");
 let round = 0; // a reply to an earlier round is dropped
 let timer;
 let heardAt = null;
+let decisions = []; // all of them, which are asked for only when there is a new one
 
 async function refresh() {
   const mine = ++round;
   clearTimeout(timer);
   try {
     const overview = await get("overview");
-    const [history, { requests }] = await Promise.all([
+    const { decisions: latest, decision_count: count } = overview.tuning;
+    const known = count === decisions.length && latest[0]?.time === decisions[0]?.time;
+    const route = requestsRoute();
+    const [history, { requests }, tuning] = await Promise.all([
       get(`history?window=${$("window").value}`),
-      get(`requests?limit=${REQUESTS}`),
+      get(route),
+      known ? { decisions } : get("tuning"),
     ]);
     if (mine !== round) return;
-    draw(overview, history, requests);
+    decisions = tuning.decisions;
+    draw(overview, history);
+    drawRequests(route, requests, overview);
     enter("live");
   } catch (error) {
     if (mine !== round) return;
@@ -50,9 +56,9 @@ function lostContact(error) {
   return `${error.message} ${heardAt ? `These figures are from ${clock(heardAt)}. ` : ""}Trying again.`;
 }
 
-function draw(overview, history, requests) {
+function draw(overview, history) {
   heardAt = Date.now() / 1000;
-  const { speedup } = overview.overall;
+  const speedup = !overview.overall.stale && overview.overall.speedup;
   document.title = `${speedup ? `${times(speedup)} · ` : ""}draftgate${overview.simulated ? " (simulated)" : ""}`;
   update($("about"), aboutView(overview));
   update($("notices"), noticesView(overview));
@@ -62,11 +68,7 @@ function draw(overview, history, requests) {
   update($("flows"), flowsView(overview));
   update($("weights"), weightsView(overview, history));
   update($("engines"), enginesView(overview, history));
-  update($("tuner"), tunerView(overview.tuning));
-  // Rows would move from under a reader.
-  if (!$("requests").querySelector("details[open], details:hover")) {
-    update($("requests"), requestsView(requests, overview));
-  }
+  update($("tuner"), tunerView(overview.tuning, decisions));
 }
 
 function enter(state, trouble = "") {
@@ -83,7 +85,9 @@ function enter(state, trouble = "") {
 function forgetFigures() {
   heardAt = null;
   document.title = "draftgate";
-  for (const part of [$("about"), ...main.children]) update(part);
+  decisions = [];
+  for (const part of [$("about"), ...main.children]) if (part.id !== "requests") update(part);
+  forgetRequests();
 }
 
 function lock(refusal = "") {
@@ -115,5 +119,7 @@ document.addEventListener("visibilitychange", () => {
 });
 
 document.documentElement.dataset.theme = theme.get();
+$("advice").addEventListener("click", copyChange);
+listenToRequests(refresh);
 followPointer(main, $("readout"));
 refresh();

@@ -10,9 +10,9 @@ const FLOW = 150; // px of all traffic together
 
 /** Engines one by one or, where they are many, by setting. */
 export function groupEngines(engines) {
-  let groups = engines.map((engine) => ({ name: engine.name, aside: engine.setting, engines: [engine] }));
+  let groups = engines.map((engine) => ({ name: engine.name, aside: engine.label, engines: [engine] }));
   if (groups.length > MOST_GROUPS) {
-    const bySetting = [...Map.groupBy(engines, ({ setting }) => setting ?? "not declared")];
+    const bySetting = [...Map.groupBy(engines, ({ label }) => label ?? "not known")];
     const rest = bySetting.length > MOST_GROUPS ? bySetting.splice(MOST_GROUPS - 1) : [];
     if (rest.length) bySetting.push(["other settings", rest.flatMap(([, members]) => members)]);
     groups = bySetting.map(([name, members]) => ({ name, aside: plural(members.length, "engine"), engines: members }));
@@ -20,31 +20,50 @@ export function groupEngines(engines) {
   return groups.map((group, index) => ({ ...group, colour: engineColour(index) }));
 }
 
-export function flowsView({ engines, workloads, by_workload }) {
-  const title = heading("Traffic", "share of recent requests");
-  const sources = workloads
-    .map((name, index) => ({ name, colour: workloadColour(index), share: by_workload[name].share }))
-    .filter(({ share }) => share);
-  if (!sources.length) return [title, nothing("No requests yet")];
-  const flow = (source, group) => sum(group.engines.map((engine) => engine.workloads[source.name].share));
-  const targets = groupEngines(engines).map((group) => ({
-    ...group,
-    share: sum(sources.map((source) => flow(source, group))),
+/** Each model's engines, in their groups. */
+export function byModel(engines) {
+  const groups = groupEngines(engines);
+  return [...Map.groupBy(engines, ({ model }) => model)].map(([model, own]) => ({
+    model: model ?? "Not yet answering",
+    engines: own,
+    groups: groups
+      .map((group) => ({ ...group, engines: group.engines.filter((engine) => engine.model === model) }))
+      .filter((group) => group.engines.length),
   }));
+}
+
+/** A view of each model that has one, under its name if there are several. */
+export function apart(models, view) {
+  const shown = models.map((each) => [each.model, view(each)]).filter(([, content]) => content);
+  if (!shown.length) return nothing("No requests yet");
+  return shown.map(([model, content]) => [models.length > 1 && h("h3.model", model), content]);
+}
+
+export const flowsView = ({ engines, workloads }) => [
+  heading("Traffic", "share of recent requests"),
+  apart(byModel(engines), (model) => flows(model, workloads)),
+];
+
+function flows({ engines, groups }, workloads) {
+  const share = (name, some) => sum(some.map((engine) => engine.workloads[name].share));
+  const whole = sum(workloads.map((name) => share(name, engines)));
+  if (!whole) return null;
+  const sources = workloads
+    .map((name, index) => ({ name, colour: workloadColour(index), share: share(name, engines) / whole }))
+    .filter(({ share }) => share);
+  const flow = (source, group) => share(source.name, group.engines) / whole;
+  const targets = groups.map((group) => ({ ...group, share: sum(sources.map((source) => flow(source, group))) }));
   const height = FLOW + Math.max(sources.length, targets.length, 3) * ROW * 0.8;
   const [left, right] = [sources, targets].map((nodes) => place(nodes, height));
   const ribbons = left.flatMap((source) => right.map((target) => ribbon(source, target, flow(source, target))));
   const picture = { viewBox: `0 0 100 ${height}`, preserveAspectRatio: "none", role: "img", "aria-label": "Traffic" };
-  return [
-    title,
-    h(
-      "div.sankey",
-      { style: { height: `${height}px` } },
-      h("div.sources", left.map(node)),
-      h("svg", picture, ribbons),
-      h("div.targets", right.map(node)),
-    ),
-  ];
+  return h(
+    "div.sankey",
+    { style: { height: `${height}px` } },
+    h("div.sources", left.map(node)),
+    h("svg", picture, ribbons),
+    h("div.targets", right.map(node)),
+  );
 }
 
 /** Spreads nodes evenly down a side. `free` is where a node's next ribbon starts. */
@@ -73,22 +92,31 @@ function node({ name, aside, colour, share, top }) {
 }
 
 export function weightsView({ engines, workloads }, history) {
-  const title = heading("Routing weights", "each workload's split between engines");
-  const shown = workloads.filter((name) => Object.hasOwn(history.weights, name));
-  if (!shown.length) return [title, nothing("No requests yet")];
-  const groups = groupEngines(engines).map((group) => ({ ...group, names: group.engines.map(({ name }) => name) }));
+  const models = byModel(engines);
   const present = new Set(engines.map(({ name }) => name));
-  const gone = new Set(shown.flatMap((name) => Object.keys(history.weights[name])).filter((name) => !present.has(name)));
-  if (gone.size) groups.push({ name: "left the pool", colour: "var(--line)", names: [...gone] });
-  const labelled = groups.map((group) => ({ ...group, name: [group.name, group.aside].filter(Boolean).join(" · ") }));
-  return [title, h("div.multiples", shown.map((name) => split(name, labelled, history))), legend(labelled)];
+  const named = new Set(Object.values(history.weights).flatMap(Object.keys));
+  // An engine that has left can be put down to a model only if there is one.
+  const gone = models.length > 1 ? [] : [...named].filter((name) => !present.has(name));
+  const view = (model) => weights(model, gone, workloads, history);
+  return [heading("Routing weights", "each workload's split between engines"), apart(models, view)];
+}
+
+function weights(model, gone, workloads, history) {
+  const groups = model.groups.map(({ name, aside, colour, engines }) => ({
+    name: [name, aside].filter(Boolean).join(" · "),
+    colour,
+    names: engines.map((engine) => engine.name),
+  }));
+  if (gone.length) groups.push({ name: "left the pool", colour: "var(--line)", names: gone });
+  const served = (name) => groups.some(({ names }) => names.some((each) => Object.hasOwn(history.weights[name], each)));
+  const shown = workloads.filter((name) => Object.hasOwn(history.weights, name) && served(name));
+  return shown.length > 0 && [h("div.multiples", shown.map((name) => split(name, groups, history))), legend(groups)];
 }
 
 function split(workload, groups, history) {
   const columns = new Map(Object.entries(history.weights[workload]));
   const weightOf = (names, at) => sum(names.map((name) => columns.get(name)?.[at] ?? 0));
-  // Each model's weights add up to 1, so those of several models are scaled to fit.
-  const totals = history.times.map((_, at) => weightOf([...columns.keys()], at) || 1);
+  const totals = history.times.map((_, at) => weightOf(groups.flatMap(({ names }) => names), at) || 1);
   const series = groups.map((group) => ({ ...group, values: totals.map((total, at) => weightOf(group.names, at) / total) }));
   const options = { stacked: true, top: 1, show: percent, tick: null, empty: "Too soon" };
   return h("div", h("h3", workload), chart(`Weights of ${workload}`, history, series, options));

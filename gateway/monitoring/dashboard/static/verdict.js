@@ -12,7 +12,7 @@ export function aboutView({ engines, policy, objective, version, uptime }) {
   return [served, routing, `v${version}`, `up ${span(uptime)}`].filter(Boolean).join(" · ");
 }
 
-export function noticesView({ simulated, warnings, engines, queued }) {
+export function noticesView({ simulated, bypassed, warnings, engines, queued }) {
   const notices = [
     ...engines.filter(({ status }) => status === "down" || status === "failing").map(ailing),
     ...warnings.map((text) => h("p.notice.warn", text)),
@@ -23,6 +23,8 @@ export function noticesView({ simulated, warnings, engines, queued }) {
   return [
     simulated &&
       h("p.notice.simulated", h("b", "SIMULATED"), " No GPU or model is running. These speeds come from a simulator."),
+    bypassed &&
+      h("p.notice.quiet", "Requests reach the engines without passing this gateway. The figures are from the engines' /metrics, which can't tell workloads apart."),
     notices,
     more.length > 0 && h("details", h("summary", plural(more.length, "more warning")), more),
   ];
@@ -31,7 +33,13 @@ export function noticesView({ simulated, warnings, engines, queued }) {
 const ailing = ({ name, status, problem }) =>
   h("p.notice.bad", h("b", name), ` is ${status}: ${problem ?? "its latest requests ended in errors"}.`);
 
-export function verdictView({ verdict, overall, by_workload, workloads }) {
+export function verdictView(overview) {
+  const models = Object.entries(overview.by_model);
+  if (models.length < 2) return h("div.judged", judged(overview, overview.workloads));
+  return models.map(([model, each]) => h("div.judged.model", h("h3", model), judged(each, overview.workloads)));
+}
+
+function judged({ verdict, overall, by_workload }, workloads) {
   const rows = workloads
     .map((name, index) => ({ name, colour: workloadColour(index), ...by_workload[name] }))
     .filter(({ share }) => share);
@@ -42,22 +50,24 @@ export function verdictView({ verdict, overall, by_workload, workloads }) {
       h(`h2.${verdict.payoff}`, verdict.headline),
       overall.speedup != null && [
         h(`p.speedup.${verdict.payoff}`, times(overall.speedup)),
-        h("p", "as fast as plain decoding ", badge(overall.basis, overall.basis)),
+        h("p", `${overall.stale ? "was " : ""}the capacity of plain engines `, badge(overall.basis, overall.basis)),
+        h("p.quiet.small.interval", `${times(overall.low)} to ${times(overall.high)}, prefill included`),
       ],
       h("p", verdict.detail),
       h("p.quiet.small", verdict.source),
     ),
     rows.length > 0 &&
-      h("div.workloads", rows.map((row) => workloadRow(row, scale, overall.basis)), plainMark(scale)),
+      h(`div.workloads.${overall.stale ? "stale" : ""}`, rows.map((row) => workloadRow(row, scale, overall.basis)), plainMark(scale)),
   ];
 }
 
-function workloadRow({ name, colour, speedup, payoff, basis, share, most_on }, scale, usualBasis) {
+function workloadRow({ name, colour, speedup, payoff, basis, share, most_on, best_engine }, scale, usualBasis) {
   const marked = speedup != null && basis !== usualBasis ? ` · ${basis}` : "";
+  const best = best_engine ? ` · best on ${best_engine}` : "";
   const style = { "--length": (speedup ?? 0) / scale, "--plain": 1 / scale, "--colour": colour };
   return h(
     "div.workload",
-    h("p", h("b", swatch(colour), name), h("span.quiet.small", `${percent(share)} of requests · most on ${most_on}${marked}`)),
+    h("p", h("b", swatch(colour), name), h("span.quiet.small", `${percent(share)} of requests · most on ${most_on}${best}${marked}`)),
     h("div.bar", { style }),
     h(`b.${payoff}`, times(speedup)),
   );
