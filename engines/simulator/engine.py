@@ -45,7 +45,7 @@ class SimulatedEngine:
         self._tally = 0
         self._prompt_tokens = self._cached_tokens = self._generated = 0
         self._finished = self._preemptions = 0
-        self._first_tokens = self._sequence_steps = 0
+        self._first_tokens = self._counted_steps = self._sequence_steps = 0
         self._answered_tokens = self._answered_cached = 0  # vLLM counts a prompt at its first token
         self._first_token_seconds = self._decode_seconds = 0.0
 
@@ -166,14 +166,14 @@ class SimulatedEngine:
             cached_tokens=self._answered_cached,
             requests=self._first_tokens,
             first_token_seconds=self._first_token_seconds,
-            steps=self._steps,
+            steps=self._counted_steps,
             sequence_steps=self._sequence_steps,
             decode_seconds=self._decode_seconds,
             acceptance=counters.acceptance,
         )
 
     def _count_steps(self, steps: int, batch: int, seconds: float) -> None:
-        self._steps += steps
+        self._counted_steps += steps
         self._sequence_steps += steps * batch
         self._decode_seconds += seconds * batch
 
@@ -198,6 +198,7 @@ class SimulatedEngine:
         self._run_start = end
         self._run_step += self._run_rise * steps
         self._run_steps -= steps
+        self._steps += steps
         self.context += self._growth * steps
         if self.cache.idle_tokens:
             self.cache.shrink(self.profile.kv_capacity - self.kv_used)

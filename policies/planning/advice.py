@@ -67,8 +67,6 @@ def instruction(
     if not pool[0].speculates:
         return "Turn speculation off"
     name = name_among(pool[0], known)
-    if set(present) == set(pool):
-        return f"Keep {name}"
     if len(set(present)) > 1:
         return f"Make them all the same, {name}"
     return f"Run {name} on every engine" if len(pool) > 1 else f"Run {name}"

@@ -7,7 +7,7 @@ What a position costs is not in the counters of one length: it comes from the pr
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import hypot, log
+from math import exp, hypot, log
 from statistics import NormalDist
 from typing import Literal
 
@@ -25,7 +25,7 @@ Direction = Literal["shorter", "longer", "keep", "unknown"]
 _LEAST_STEPS = 500  # of sequences; a position's acceptance is then good to about 2 points
 _STEPS_A_REQUEST = 100  # for the weight of evidence, where requests are not counted
 _LEAST_GAIN = 1.03  # that is worth a restart
-_LONGEST = 16
+_SHOWN = 16  # positions
 _ALWAYS = 0.8  # of steps; a drafter with a model drafts in all of them, and a lookup does not
 _WORDS = ((0.95, "very likely"), (0.8, "likely"), (0.0, "little better than a guess"))
 
@@ -49,9 +49,11 @@ def advise_length(setting: Setting, works: Mapping[Setting, Sequence[Work]]) -> 
         if not other.live
         for seen in _evidence(_as_planned(other, summed(each)), each)
     ]
+    measured = {seen.setting.length for seen in evidence if family(seen.setting) == family(own)}
+    reach = max(own.length // 3, 1)  # further from what was measured, only the priors would speak
     # A longer draft might not fit the block of the checkpoint.
-    longest = own.length if drafts_a_block(own) else min(2 * own.length + 1, _LONGEST)
-    lengths = [replace(own, length=n) for n in range(1, max(longest, own.length) + 1)]
+    longest = max(measured) + (0 if drafts_a_block(own) else reach)
+    lengths = [replace(own, length=n) for n in range(max(min(measured) - reach, 1), longest + 1)]
     requests = max(whole.requests, 1)
     stream = Stream(1.0, whole.prefilled / requests, 1 + whole.tokens / requests, whole.context)
     usage = Usage(whole.load, {UNCLASSIFIED: stream}, depth=whole.pairs / max(whole.prefilled, 1))
@@ -65,7 +67,6 @@ def advise_length(setting: Setting, works: Mapping[Setting, Sequence[Work]]) -> 
         for each in lengths
         if each != own
     }
-    measured = {seen.setting.length for seen in evidence if family(seen.setting) == family(own)}
     return _conclude(setting, gains, measured, whole)
 
 
@@ -99,9 +100,10 @@ def _conclude(
         gain, sure = gains[best][0], chance(best)
         direction = "shorter" if best.length < setting.length else "longer"
         claim = f"A {direction} draft would pay: {best.length} tokens in place of {setting.length}"
-        claim += f", for about {gain - 1:.0%} more throughput"
+        low, high = (gain * exp(side * gains[best][1]) - 1 for side in (-2, 2))
+        claim += f", for about {gain - 1:.0%} more throughput ({low:+.0%} to {high:+.0%})"
     words = next(words for least, words in _WORDS if sure >= least)
-    shares = ", ".join(f"{share:.0%}" for share in whole.per_position[:_LONGEST])
+    shares = ", ".join(f"{share:.0%}" for share in whole.per_position[:_SHOWN])
     reasons = [
         f"At about {whole.load:.0f} requests at a time, a step takes "
         f"{(whole.step_time or 0) * 1000:.3g} ms and makes {whole.tokens_per_step:.2f} tokens.",

@@ -34,9 +34,9 @@ async def scrape(gateway):
     return Scrape((await gateway.http.get("/metrics")).raise_for_status().text)
 
 
-async def emulated(stack, setting, **options):
+async def emulated(stack, setting, scale=0.002, **options):
     """The policy file's entry for a new emulated engine."""
-    options = Options(MODEL, setting, 0.002, "google/gemma-4-31B-it", context=2048, **options)
+    options = Options(MODEL, setting, scale, "google/gemma-4-31B-it", context=2048, **options)
     engine = await stack.enter_async_context(emulate(options))
     return {"url": engine.url, "speculative": setting.to_config()}
 

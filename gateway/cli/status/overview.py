@@ -82,10 +82,10 @@ def _verdict(state: Json) -> Iterator[RenderableType]:
         verdict, overall = each["verdict"], each["overall"]
         headline = f"{model}: " * bool(model) + verdict["headline"]
         if overall["speedup"]:
-            span = f", {overall['low']:.2f} to {overall['high']:.2f}" if "low" in overall else ""
             was = "it was " * overall.get("stale", False)
+            headline += f": {was}{overall['speedup']:.2f}x as fast as plain ({overall['basis']})"
             headline += (
-                f": {was}{overall['speedup']:.2f}x as fast as plain ({overall['basis']}{span})"
+                ", within {low:.2f} to {high:.2f}".format(**overall) if "low" in overall else ""
             )
         yield text(headline, f"bold {_TONES.get(verdict['payoff'], '')}")
         yield text(verdict["detail"])

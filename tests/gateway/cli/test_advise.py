@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from gateway.cli import build_app
 from gateway.config import EngineConfig, load_config
 from gateway.errors import UsageError
-from gateway.tuning.replies import Change, describe
+from gateway.tuning.replies import Change, describe, joined, reply
+from policies.planning.advice import Advice
 from policies.settings import Setting
 from tests.support.gateways import policy, write_policy
 
@@ -227,3 +228,60 @@ def test_a_mistaken_candidate_is_refused(tmp_path, candidate, message):
     contents = policy([{"model": "m"}], tuning={"candidates": [candidate]})
     with pytest.raises(UsageError, match=message):
         load_config(write_policy(tmp_path, contents))
+
+
+def test_a_ceiling_that_nothing_meets_does_not_turn_speculation_off(advise, tmp_path):
+    rows = "method,num_speculative_tokens,speedup,ttft_ms,tpot_ms\nplain,0,1,300,20\n"
+    config = policy([{"url": "http://a"}], tuning={"max_time_to_first_token": 0.05})
+    advice = advise(rows + "eagle3,3,1.21,330,16", "--config", write_policy(tmp_path, config))
+    assert (labels(advice), advice["confident"]) == (["eagle3-3"], False)
+    assert advice["summary"].startswith("No setting meets the SLO.")
+
+
+def test_several_models_share_one_engines_block():
+    changes = [[Change(name, None, Setting(), Setting("mtp", 2))] for name in "ab"]
+    both = joined([reply("m", Advice([], True, "", []), each, []) for each in changes], "")
+    assert [each["name"] for each in yaml.safe_load(both["change"])["engines"]] == ["a", "b"]
+
+
+def benchmark(speed, positions=(), **more):
+    """As `vllm bench serve --save-result` writes it."""
+    found = {"model_id": GEMMA, "label": None, "request_rate": "inf", "max_concurrency": 8}
+    found |= {"completed": 10, "failed": 0, "total_input_tokens": 900, "total_output_tokens": 2010}
+    found |= {"output_throughput": speed, "mean_ttft_ms": 50.0, "mean_tpot_ms": 8000 / speed}
+    if positions:
+        drafts = round(2000 / (1 + sum(positions)))
+        found |= {"spec_decode_num_drafts": drafts, "spec_decode_accepted_tokens": 2000 - drafts}
+        found |= {"spec_decode_per_position_acceptance_rates": positions}
+    return json.dumps(found | more)
+
+
+def test_results_of_vllm_bench_serve_are_compared_with_their_plain_run(tmp_path):
+    def advised(*paths):
+        words = ["advise", "--json", "--results", *map(str, paths)]
+        return json.loads(CliRunner().invoke(build_app(), words, catch_exceptions=False).stdout)
+
+    files = {
+        "base.json": benchmark(500.0) + "\n" + benchmark(90.0, max_concurrency=1),
+        "mtp-short.json": benchmark(650.0, [0.8]),
+        "long.json": benchmark(900.0, [0.8, 0.6], method="mtp", num_speculative_tokens="2"),
+        "mtp-broken.json": benchmark(5000.0, [0.9] * 3, failed=3),
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, encoding="utf-16" if name == "long.json" else "utf-8")
+    advice = advised(*(tmp_path / name for name in files))
+    assert (labels(advice), advice["expected_gain"]) == (["mtp-2"], 1.8)
+    assert advised(tmp_path) == advised(*sorted(tmp_path.glob("*.json")))
+    assert "1 runs had failed requests" in str(advice["reasons"])
+
+    paced = [
+        benchmark(100.0, request_rate=2),
+        benchmark(100.0, [0.8], request_rate=2, mean_tpot_ms=40),
+    ]
+    (tmp_path / "paced.json").write_text(f"[{','.join(paced)}]")
+    assert advised(tmp_path / "paced.json")["expected_gain"] == pytest.approx(2, rel=0.01)
+    with pytest.raises(UsageError, match="needs a plain run"):
+        advised(tmp_path / "long.json")
+    (tmp_path / "other.json").write_text('{"completed": 3}')
+    with pytest.raises(UsageError, match=r"other\.json is not a result.*output_throughput"):
+        advised(tmp_path)

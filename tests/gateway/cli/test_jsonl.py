@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gateway.cli import jsonl
 from gateway.cli.jsonl import Row, read_rows
 from gateway.errors import UsageError
 
@@ -41,3 +42,30 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, line, cause):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UsageError, match=r"cannot read .*absent"):
         list(read_rows(tmp_path / "absent"))
+
+
+@pytest.mark.parametrize("form", ["list", "indented", "lines"])
+def test_sharegpt_gives_each_conversations_opening(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(jsonl, "_PIECE", 7)
+    said = [
+        ("gpt", "Hi"),
+        ("system", "Be brief ]"),
+        ("human", "Sum\ud83d"),
+        ("gpt", "3"),
+        ("human", "?"),
+    ]
+    talks = [said, [], said[:1], [("user", "Again")]]
+    items = [
+        {"id": "x", "conversations": [{"from": a, "value": b} for a, b in each]} for each in talks
+    ]
+    text = json.dumps(items, indent=2 if form == "indented" else None)
+    path = tmp_path / "sharegpt.json"
+    path.write_text("\n".join(map(json.dumps, items)) if form == "lines" else text, "utf-8-sig")
+    assert [[tuple(m.values()) for m in row.request["messages"]] for row in read_rows(path)] == [
+        [("system", "Be brief ]"), ("user", "Sum?")],
+        [("user", "Again")],
+    ]
+    for damaged in (text[:-1], text[:-20], text + "x"):
+        path.write_text(damaged)
+        with pytest.raises(UsageError, match=r"line \d+: not valid JSON"):
+            list(read_rows(path))

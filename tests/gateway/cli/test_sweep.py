@@ -224,3 +224,13 @@ def test_prompts_that_cannot_be_sent_are_named(text, message):
 def test_only_the_emulator_is_told_a_prompts_workload(simulated, told):
     (request,) = PromptSet("math", "", ({"prompt": "1 + 1"},)).to_send(QWEN, 0, 1, 8, 0, simulated)
     assert json.loads(request.body).get("simulated") == told
+
+
+def test_a_sweep_of_a_policy_file_includes_its_candidates(tmp_path):
+    launch = {"command": [sys.executable, "-m", "engines.emulator"]}
+    candidates = [{"method": "ngram", "lengths": [3, 5]}, {"method": "mtp", "target": "another"}]
+    entries = [{"model": QWEN, "speculative": {"method": "ngram", "num_speculative_tokens": 2}}]
+    config = write_policy(
+        tmp_path, policy(entries, launch=launch, tuning={"candidates": candidates})
+    )
+    assert list(planned("--config", config)) == ["plain", "ngram-2", "ngram-3", "ngram-5"]

@@ -1,6 +1,7 @@
 import pytest
 
 from gateway.monitoring import service as monitoring
+from gateway.monitoring.savings import service as savings
 from policies.settings import Setting
 from tests.support.monitoring import DRAFTING, PLAIN, emulated, send_each_workload, send_mix
 from tests.support.waiting import until
@@ -10,6 +11,8 @@ from tests.support.waiting import until
 def _quick_history(monkeypatch):
     monkeypatch.setattr(monitoring, "INTERVAL", 0.2)
     monkeypatch.setattr(monitoring, "FLUSH_INTERVAL", 0.05)
+    monkeypatch.setattr(savings, "LOOK", 0.05)
+    monkeypatch.setattr(savings, "WINDOW", 0.3)
 
 
 @pytest.fixture
@@ -27,7 +30,7 @@ def busy(stack, serve):
 
 @pytest.fixture
 def judged(busy):
-    """As `busy`, with a measured gain. A pause of the machine takes more answers to outweigh."""
+    """As `busy`, with a measured gain."""
 
     async def start():
         gateway = await busy()

@@ -1,153 +1,48 @@
-from statistics import fmean
-from types import SimpleNamespace
+"""The headline of a running gateway. tests/policies/accounting checks its accuracy."""
 
+import asyncio
+
+import httpx
 import pytest
-from gateway.monitoring.speedups import combine, compare_all
 
-from engines.plugin import protocol
-from engines.simulator.profiles import profile
-from engines.simulator.simulation import Simulation
-from engines.wire.lengths import LengthStatus, parse_length
 from gateway.config import load_config
-from policies.requests import MATH, Label, Source
+from gateway.monitoring import verdicts
 from policies.settings import Setting
-from tests.support.gateways import policy, write_policy
-from tests.support.monitoring import DRAFTING, PLAIN, emulated, send_mix
+from tests.support.gateways import CHAT, chat, policy, write_policy
+from tests.support.monitoring import DRAFTING, PLAIN, emulated, scrape, send_each_workload, send_mix
+from tests.support.waiting import until
 
-TARGET = "google/gemma-4-31B-it"
-BEST, LIVE = Setting("dflash", 7), Setting("dflash", 15, live=True)
-
-
-def simulated(pool, model="unpublished", users=32, **options):
-    simulation = Simulation(TARGET, pool, users=users, **options)
-    simulation.run(requests=1500)
-    return upstreams_of(simulation, model), simulation.router
-
-
-def upstreams_of(simulation, model="unpublished"):
-    return [
-        SimpleNamespace(
-            name=name,
-            model=model,
-            plain=not slot.engine.setting.speculates,
-            in_service=True,
-            engine=slot.engine,
-            endpoint=SimpleNamespace(gpus=(), setting=slot.engine.setting),
-            length=length_of(slot),
-        )
-        for name, slot in simulation.slots.items()
-    ]
-
-
-def length_of(slot):
-    if not slot.engine.setting.live:
-        return LengthStatus(mean=slot.engine.setting.length)
-    return parse_length(b"\n" + protocol.metrics(slot.model.control.status()).encode())
-
-
-def true_speedup(router, name, setting):
-    times = router.engines[name].fitter.times
-    own, plain = (profile(TARGET, each) for each in (setting, PLAIN))
-    cost = own.step_time(times.batch, times.context) / plain.step_time(times.batch, times.context)
-    return own.tokens_per_step(Label(MATH)) / cost
-
-
-@pytest.mark.parametrize(
-    ("routing", "basis"), [("least_load", "measured"), ("adaptive", "estimated")]
-)
-def test_a_speedup_is_measured_only_against_a_plain_engine_at_like_load(routing, basis):
-    upstreams, router = simulated([PLAIN, BEST], policy=routing, users=16)
-    found = compare_all(upstreams, router)["engine-1"]
-    assert found.basis == basis
-    assert "engine-0" in found.note
-    assert found.speedups[MATH] == pytest.approx(true_speedup(router, "engine-1", BEST), rel=0.15)
-
-
-def test_with_no_plain_engine_a_published_setting_is_estimated_and_any_other_is_unknown():
-    upstreams, router = simulated([BEST, Setting("ngram", 3)], model=TARGET, policy="least_load")
-    published, other = compare_all(upstreams, router).values()
-    assert (published.basis, other.basis) == ("estimated", "unknown")
-    assert "published for MI300X" in published.note
-    assert published.speedups[MATH] > 1.5
-    assert (other.speedups, other.draft_cost) == ({}, None)
-
-
-@pytest.mark.parametrize(
-    "differ",
-    [{"model": "another"}, {"endpoint": SimpleNamespace(gpus=(0, 1))}, {"in_service": False}],
-)
-def test_a_plain_engine_of_another_kind_is_no_yardstick(differ):
-    upstreams, router = simulated([PLAIN, BEST], policy="least_load", users=4)
-    vars(upstreams[0]).update(differ)
-    assert compare_all(upstreams, router)["engine-1"].basis == "unknown"
-
-
-def test_timings_alone_give_a_speedup():
-    upstreams, router = simulated([PLAIN, BEST], policy="least_load", source=Source.TIMINGS)
-    found = compare_all(upstreams, router)["engine-1"]
-    assert found.speedups[MATH] == pytest.approx(true_speedup(router, "engine-1", BEST), rel=0.2)
-
-
-def speedup_and_truth(simulation, users, model="unpublished"):
-    """On the last engine, against a plain engine that has as many users to itself."""
-    simulation.run(requests=500)
-    name = list(simulation.slots)[-1]
-    found = compare_all(upstreams_of(simulation, model), simulation.router)[name]
-    plain = Simulation(TARGET, [PLAIN], users=users, learning=False, policy="least_load")
-    plain.run(requests=users)
-    theirs = plain.run(requests=200).answers
-    ours = [each for each in simulation.run(requests=300).answers if each.engine == name]
-
-    def tpot(answers):
-        answers = [each for each in answers if each.workload == MATH]
-        return fmean([each.per_token for each in answers], [each.tokens for each in answers])
-
-    return found, tpot(theirs) / tpot(ours)
-
-
-def test_the_speedup_follows_a_length_that_moves():
-    simulation = Simulation(TARGET, [PLAIN, LIVE], policy="least_load", users=32)
-    truths = []
-    for pin in (None, 1, 0, None):
-        simulation.slots["engine-1"].model.control.configure({"length": pin})
-        simulation.run(requests=800)
-        found, truth = speedup_and_truth(simulation, 16)
-        assert found.speedups[MATH] == pytest.approx(truth, rel=0.1), pin
-        truths.append(truth)
-    assert max(truths) > 2 * min(truths)
-
-
-@pytest.mark.parametrize(("pin", "source"), [(None, "at length 0"), (3, "published")])
-def test_a_live_engine_with_no_plain_one_is_judged_at_the_length_that_it_uses(pin, source):
-    simulation = Simulation(TARGET, [LIVE], users=16)
-    simulation.slots["engine-0"].model.control.configure({"length": pin})
-    found, truth = speedup_and_truth(simulation, 16, TARGET)
-    assert source in found.note
-    assert found.speedups[MATH] == pytest.approx(truth, rel=0.2)
-
-
-def test_speedups_combine_by_time_and_are_only_as_good_as_their_parts():
-    assert combine([(100, 1, "measured"), (100, 3, "measured")]) == (1.5, "measured")
-    assert combine([(100, 2, "measured"), (100, 2, "estimated")]) == (2, "estimated")
-    assert combine([(100, 1, "measured"), (100, None, "unknown")]) == (None, "unknown")
-    assert combine([]) == (None, "unknown")
+LIVE = Setting("dflash", 7, live=True)
 
 
 async def overview(gateway):
     return (await gateway.http.get("/admin/overview")).json()
 
 
+async def seen(gateway, holds, traffic=None):
+    """The first overview that `holds`, with traffic between the looks."""
+
+    async def look():
+        if holds(state := await overview(gateway)):
+            return state
+        await (traffic() if traffic else send_each_workload(gateway, 2))
+        return None
+
+    return await until(look, 60)
+
+
 async def test_a_plain_engine_that_has_left_still_gives_an_estimate(judged, tmp_path):
     gateway = await judged()
     before = await overview(gateway)
-    assert (before["overall"]["basis"], before["verdict"]["payoff"]) == ("measured", "pays")
+    assert before["overall"]["low"] < before["overall"]["speedup"] < before["overall"]["high"]
     assert sum(each["share"] for each in before["by_workload"].values()) == pytest.approx(1)
+    assert {each["best_engine"] for each in before["by_workload"].values()} == {"b"}
 
     kept = {"name": "b", "url": before["engines"][1]["url"], "speculative": DRAFTING.to_config()}
     gateway.gateway.reconfigure(load_config(write_policy(tmp_path, policy([kept]))))
-    after = await overview(gateway)
-    assert after["overall"]["basis"] == "estimated"
+    after = await seen(gateway, lambda state: state["overall"]["basis"] == "estimated")
     assert "ran earlier" in after["verdict"]["source"]
+    assert after["overall"]["speedup"] > before["overall"]["speedup"]
 
 
 @pytest.mark.parametrize(
@@ -160,5 +55,125 @@ async def test_the_verdict_claims_no_gain_without_a_comparison(
     gateway = await serve(await emulated(stack, setting))
     assert (await overview(gateway))["verdict"]["headline"] == "Waiting for traffic"
     await send_mix(gateway, rounds=4)
-    state = await overview(gateway)
+    state = await seen(gateway, lambda state: state["overall"]["age"] is not None)
     assert (state["verdict"]["headline"], state["overall"]["speedup"]) == (headline, speedup)
+
+
+async def test_a_slow_plain_engine_is_warned_of_and_an_old_figure_has_its_age(judged, monkeypatch):
+    gateway = await judged()
+    async with httpx.AsyncClient(verify=False, trust_env=False) as http:
+        url = (await gateway.engines())["a"]["url"]
+        (await http.post(f"{url}/emulator", json={"slowdown": 1.45})).raise_for_status()
+    before = (await overview(gateway))["engines"][1]["speedup"]
+    state = await seen(
+        gateway, lambda state: "as long as a plain" in str(state["engines"][0]["warnings"])
+    )
+    assert state["engines"][1]["speedup"] < 1.2 * before
+    assert (state["advice"]["confident"], "a" in state["advice"]["engines"]) != (True, True)
+
+    monkeypatch.setattr(verdicts, "STALE", 0.0)
+    state = await overview(gateway)
+    assert state["verdict"]["headline"].startswith("No traffic for")
+    assert (state["verdict"]["payoff"], state["overall"]["stale"]) == ("unknown", True)
+    assert not (await scrape(gateway)).find("speedup_ratio")
+
+
+async def test_a_gateway_without_traffic_learns_from_the_engines(stack, serve):
+    entries = [await emulated(stack, each, scale=0.02) for each in (PLAIN, DRAFTING)]
+    gateway = await serve(*entries, tuning={"candidates": [DRAFTING.to_config()]})
+    http = await stack.enter_async_context(httpx.AsyncClient(verify=False, trust_env=False))
+
+    async def around():
+        body = chat(simulated={"workload": "math", "output_tokens": 100})
+        await asyncio.gather(*(http.post(each["url"] + CHAT, json=body) for each in entries * 8))
+
+    state = await seen(gateway, lambda state: state["verdict"]["payoff"] == "pays", around)
+    assert (state["bypassed"], state["workloads"][-1]) == (True, "unclassified")
+    assert state["by_workload"]["unclassified"]["share"] == pytest.approx(1)
+    learned = state["engines"][1]["workloads"]["unclassified"]
+    assert 2.5 < learned["tokens_per_step"] < 4 and len(learned["per_position"]) == 3
+
+    async def advised():
+        await around()
+        return (await gateway.http.get("/admin/advice")).json()["pool"] == [
+            DRAFTING.to_config()
+        ] * 2
+
+    await until(advised, 60)
+    (workload,) = (await gateway.http.get("/admin/report")).json()["models"][0]["workloads"]
+    assert (workload["workload"], workload["speedup"]["low"] > 1) == ("unclassified", True)
+    assert 0 < workload["tpot"]["p50"] < workload["ttft"]["p99"]
+    assert (await scrape(gateway)).sum("requests_total") == 0
+
+
+async def test_a_holdout_pins_a_live_engine_for_its_spell_and_is_named(stack, serve):
+    entries = [await emulated(stack, LIVE, scale=0.05) for _ in range(2)]
+    gateway = await serve(*entries, holdout={"share": 0.5, "spell": 3600})
+
+    async def traffic():
+        await asyncio.gather(*(gateway.chat(simulated={"output_tokens": 100}) for _ in range(6)))
+
+    state = await seen(gateway, lambda state: state["overall"]["baseline"] == "length_0", traffic)
+    assert "at length 0, less" in state["verdict"]["source"]
+    assert sorted(each["length"]["mode"] for each in state["engines"]) == ["live", "pinned"]
+    listed = (await gateway.http.get("/admin/requests")).json()["requests"]
+    assert any("holdout" in each["reason"] for each in listed)
+    assert (await gateway.http.get("/admin/report")).json()["models"][0]["holdout"]["gpu_hours"]
+
+
+async def test_a_holdout_with_nothing_to_hold_out_says_so(stack, serve):
+    gateway = await serve(await emulated(stack, DRAFTING), holdout={"share": 0.05})
+    await until(lambda: "needs a plain engine" in gateway.gateway.warnings.get("holdout", ""))
+
+
+async def test_advice_heeds_faulty_and_dead_engines_at_once(engine, serve):
+    first, second = await engine(), await engine()
+    gateway = await serve(first, second)
+    await gateway.http.get("/admin/advice")
+    for name, each, words in (("a", first, "Look at a first."), ("b", second, "No engine is up")):
+        await each.stop()
+        await gateway.status_of(name, "down")
+        for advice in (
+            (await overview(gateway))["advice"],
+            (await gateway.http.get("/admin/advice")).json(),
+        ):
+            assert (advice["summary"].startswith(words), advice["confident"]) == (True, False)
+
+
+async def test_requests_are_filtered_and_show_what_happened_beside_the_prediction(stack, serve):
+    keys = [{"name": name, "key": f"key-{name}"} for name in ("one", "two")]
+    rules = [{"keys": "two", "pin": "b"}]
+    entries = [await emulated(stack, each) for each in (PLAIN, DRAFTING)]
+    gateway = await serve(
+        *entries, auth={"api_keys": keys, "admin_key": "admin"}, routing={"rules": rules}
+    )
+    for name, key, model in (("r1", "one", {}), ("r2", "two", {}), ("r3", "one", {"model": "no"})):
+        headers = {"authorization": f"Bearer key-{key}", "x-request-id": name}
+        await gateway.chat(headers=headers, max_tokens=20, ignore_eos=True, **model)
+    await until(lambda: len(gateway.ended) == 3)
+
+    async def get(path="", **params):
+        headers = {"authorization": "Bearer admin"}
+        return (
+            await gateway.http.get(f"/admin/requests{path}", params=params, headers=headers)
+        ).json()
+
+    for params, ids in (
+        ({}, ["r3", "r2", "r1"]),
+        ({"key": "one"}, ["r3", "r1"]),
+        ({"key": "one", "result": "ok"}, ["r1"]),
+        ({"model": chat()["model"], "limit": 1}, ["r2"]),
+        ({"key": "nobody"}, []),
+    ):
+        assert [each["id"] for each in (await get(**params))["requests"]] == ids
+    pinned, refused = await get("/r2"), await get("/r3")
+    assert (pinned["reason"], pinned["outcome"]["output_tokens"]) == (
+        "a rule pins it to this engine",
+        20,
+    )
+    assert (refused["result"], refused["engine"], refused["outcome"]["status"]) == (
+        "refused",
+        None,
+        404,
+    )
+    assert (await get(result="fine"))["error"]["param"] == "result"

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from engines.launch.process import free_port
 from gateway.cli.remote import KEY_VARIABLE, Remote
-from gateway.cli.status import picture
+from gateway.cli.status.overview import picture
 from gateway.errors import UsageError
 from tests.support.gateways import DRAFTGATE
 from tests.support.waiting import until
