@@ -28,16 +28,17 @@ def advise(situation: Situation, min_gain: float, loads: tuple[float, float] | N
         return running.advise(situation, min_gain, loads)
     advice = running.advise(replace(situation, slo=SLO()) if misses else situation, min_gain, loads)
     load = f"about {situation.usage.load:.0f} requests at a time"
+    roomy = ceil(engines * situation.usage.load / slots)  # engines, for every request to have room
     if not misses:
-        needed = ceil(engines * situation.usage.load / slots)
+        needed = roomy
         why = f"The pool has {load}, and room for {slots:.0f}. The others wait."
     elif needed := _engines_for_slo(plan):
-        why = f"With {load}, no setting keeps {engines} engines within the SLO. {needed} could be."
+        why = f"With {load}, the SLO takes {needed} engines or more, whatever their setting."
     else:
         why = "No setting meets the SLO, on any number of engines, so it was set aside."
         summary = f"The SLO is out of reach. {advice.summary}"
         return replace(advice, confident=False, summary=summary, reasons=[why, *advice.reasons])
-    lacking = max(needed - engines, 1)
+    lacking = max(needed, roomy, engines + 1) - engines
     short = f"The pool is short of capacity, by about {lacking} engine{'s' * (lacking > 1)}."
     summary = f"{short} {advice.summary}"
     return replace(advice, summary=summary, reasons=[why, *advice.reasons], lacking=lacking)

@@ -89,7 +89,7 @@ def _conclude(
         return NormalDist().cdf(log(gains[each][0] / of) / gains[each][1])
 
     paying = [each for each in gains if gains[each][0] >= _LEAST_GAIN]
-    best = max(paying, key=lambda each: log(gains[each][0]) * chance(each), default=setting)
+    best = max(paying, key=lambda each: log(gains[each][0]) - 2 * gains[each][1], default=setting)
     direction: Direction = "keep"
     if best == setting:
         gain, sure = 1.0, 1 - max((chance(each, _LEAST_GAIN**2) for each in gains), default=0.0)

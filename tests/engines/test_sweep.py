@@ -318,3 +318,16 @@ def test_other_prompts_or_options_are_not_mixed_in(tmp_path, change, message):
 def test_one_sweep_holds_a_journal_at_a_time(tmp_path):
     with open_journal(tmp_path / "j", CONDITIONS), pytest.raises(SweepError, match="another sweep"):
         journal_of(tmp_path / "j", [])
+
+
+def test_the_report_marks_ties_and_says_which_engine_is_which(tmp_path):
+    journal, (plain, first) = journal_of(tmp_path / "journal", recorded())
+    first = replace(first, tok_s=90, speedup_sd=0.05)
+    for speed, tied in ((88, True), (70, False)):
+        engine = structs.replace(first.engine, name="ngram-3.2", url="http://gpu-2:8000")
+        journal.engines[engine.name] = engine
+        results = [plain, first, replace(first, engine=engine, tok_s=speed)]
+        assert summary.verdict(results).endswith("tied with ngram-3.2") == tied
+        page = to_html(journal, results)
+        assert (page.count("(tie)"), page.count('class="best"')) == ((2, 2) if tied else (0, 1))
+    assert "<td>ngram-3.2</td><td>http://gpu-2:8000</td>" in page

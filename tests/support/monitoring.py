@@ -1,5 +1,7 @@
 """Reading what a gateway shows its operators."""
 
+import time
+
 from prometheus_client.parser import text_string_to_metric_families
 
 from engines.emulator.options import Options
@@ -60,3 +62,10 @@ async def send_mix(gateway, rounds=8):
         return recent["requests_per_second"] * recent["seconds"] > before + 4 * rounds - 0.5
 
     await until(counted)
+
+
+async def caught_up(gateway):
+    """The report, once the accounts have every token that the engines made."""
+    upstreams, now = gateway.gateway.fleet.upstreams.values(), time.monotonic()
+    await until(lambda: all((each.monitor.scraped_at or 0) > now for each in upstreams))
+    return (await gateway.http.get("/admin/report")).raise_for_status().json()

@@ -44,6 +44,15 @@ def test_steps_without_a_draft_are_counted():
     assert outcome("spec_chat_no_drafts").steps == 2
 
 
+def test_drafted_tokens_that_were_not_verified_do_not_count_against_acceptance():
+    def trimmed(reply):
+        counts = {"acceptance_histogram": [2, 2, 0, 0], "num_accepted_draft_tokens": 2}
+        reply["metrics"]["speculative_decoding"] |= counts | {"num_verified_draft_tokens": 3}
+
+    found = edited(trimmed).acceptance
+    assert (found, found.is_plausible) == (Acceptance(4, 3, 2, (2, 0, 0)), True)
+
+
 def test_replies_that_show_no_steps_claim_none():
     assert outcome("spec_chat_one_token").steps is None
     assert outcome("spec_chat_stop_string").steps is None

@@ -6,12 +6,19 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from policies.planning.tuner import Action, Decision
-from tests.support.monitoring import DRAFTING, PLAIN, scrape
+from tests.support.captures import MODEL
+from tests.support.monitoring import DRAFTING, PLAIN, caught_up, emulated, scrape
 from tests.support.programs import require
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 MARKUP = "<img/src=x/onerror=alert(1)><b>"
 PHONE = {"width": 360, "height": 740}
+TEXT_EDGES = """row => [...row.querySelectorAll("td.total")].map(cell => {
+    const range = document.createRange();
+    range.selectNodeContents(cell);
+    const {left, right} = range.getBoundingClientRect();
+    return [left, right];
+})"""
 
 expect.set_options(timeout=20_000)
 
@@ -46,6 +53,7 @@ async def test_it_shows_whether_speculation_pays_for_which_workload_and_why(judg
     decision = Decision("b", Action.ROLL_BACK, PLAIN, DRAFTING, "it was slower")
     gateway.gateway.tuner._journal.record(decision)
     assert (await scrape(gateway)).sum("tuner_decisions_total", action="roll_back") == 1
+    await caught_up(gateway)
     state = (await gateway.http.get("/admin/overview")).json()
     await page.goto(f"{gateway.url}/dashboard/")
 
@@ -63,6 +71,10 @@ async def test_it_shows_whether_speculation_pays_for_which_workload_and_why(judg
     shares = state["engines"][1]["workloads"]["math"]["per_position"]
     cells = page.locator(".heatmap tr", has_text="math").locator(".heat")
     await expect(cells).to_have_text([str(int(100 * share + 0.5)) for share in shares])
+    await expect(verdict).to_contain_text("best on b")
+    await expect(page.locator(".address")).to_have_text([each["url"] for each in state["engines"]])
+    row = await page.locator(".heatmap tr", has_text="math").evaluate(TEXT_EDGES)
+    assert row[1][0] - row[0][1] > 4
     await expect(page.locator(".sankey path")).to_have_count(8)
 
     await page.locator(".request summary").first.click()
@@ -184,3 +196,93 @@ async def test_names_stay_text_and_a_large_pool_fits_a_phone(engine, serve, page
     await expect(page.locator(".engine").first).to_contain_text("down")
     await expect(page.locator("#flows")).to_contain_text("12 engines")
     assert not await overflows(page)
+
+
+async def test_requests_are_found_filtered_and_paused_and_models_are_apart(stack, serve, page):
+    entries = [
+        await emulated(stack, DRAFTING),
+        await emulated(stack, DRAFTING, served_names=("m2",)),
+    ]
+    keys = [{"name": name, "key": name * 3} for name in ("app", "batch")]
+    gateway = await serve(
+        entries[0], {"url": entries[1]["url"]}, auth={"api_keys": keys, "admin_key": "k"}
+    )
+
+    async def send(name, key="app", **fields):
+        headers = {"x-request-id": name, "authorization": f"Bearer {key * 3}"}
+        await gateway.chat(headers=headers, max_tokens=37, ignore_eos=True, **fields)
+
+    async def shown_after_two_looks(name):
+        await send(name)
+        for _ in range(2):
+            async with page.expect_response(re.compile("requests")):
+                await poll(page)
+        return name in await ids.all_inner_texts()
+
+    for name in ("warm", "up", "../order?17"):
+        await send(name)
+    await send("other", "batch", model="m2")
+    await send("lost", model="none")
+    await page.goto(f"{gateway.url}/dashboard")
+    await page.get_by_label("Admin key").fill("k")
+    await page.keyboard.press("Enter")
+    ids = page.locator("#request-list summary code")
+    await expect(page.locator("#request-list summary").first).to_contain_text("404 model_not_found")
+    for part in ("#verdict h3", "#engines > h3"):
+        await expect(page.locator(part)).to_have_text([MODEL, "m2"])
+    await expect(page.locator(".engine h3").last).to_have_text("b drafter-3, not declared")
+
+    await page.get_by_label("Find a request").fill(" ../order?17 ")
+    await page.keyboard.press("Enter")
+    compared = page.locator("#found .compared tr")
+    await expect(compared.nth(1)).to_have_text(re.compile(r"^Predicted.* ms$"))
+    await expect(compared.nth(2).locator("td").nth(2)).to_have_text("37")
+    await page.get_by_label("Find a request").fill("never")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#found")).to_contain_text("No recent request has this id")
+
+    await page.get_by_label("Filter by key").fill("batch")
+    await expect(ids).to_have_text(["other"])
+    await page.get_by_label("Filter by key").fill("")
+    await page.get_by_label("Filter by result").select_option("refused")
+    await expect(ids).to_have_text(["lost"])
+    await page.get_by_label("Filter by result").select_option("")
+    await page.get_by_label("Filter by model").select_option(MODEL)
+    await expect(ids).to_have_count(3)
+
+    await page.get_by_role("button", name="Pause").press("Enter")
+    assert not await shown_after_two_looks("while-paused")
+    await page.keyboard.press("Enter")
+    await expect(ids.first).to_have_text("while-paused")
+    await page.keyboard.press("Tab")
+    assert not await shown_after_two_looks("while-focused")
+    await expect(page.locator("#request-list summary").first).to_be_focused()
+    await page.set_viewport_size(PHONE)
+    assert not await overflows(page)
+
+
+async def test_every_decision_and_a_trial_are_shown_and_the_change_is_copied(engine, serve, page):
+    gateway = await serve(await engine())
+    tuner, change = gateway.gateway.tuner, "engines:\n" + f"  - name: {'x' * 200}\n" * 30
+    evidence = {"gain": 1.1, "gain_range": [1.05, 1.15], "requests": 400, "load": 12}
+    for _ in range(8):
+        tuner._journal.record(Decision("a", Action.KEEP, PLAIN, DRAFTING, "it gained", evidence))
+    trial = {"engine": "a", "from": "plain", "to": "mtp-2", "phase": "comparing", "requests": 100}
+    trial |= {"wanted_requests": 400, "seconds": 30, "timeout": 1800}
+    report, advice = tuner.report() | {"trial": trial}, tuner.advice() | {"change": change}
+    tuner.report, tuner.advice = lambda: report, lambda: advice
+    await page.context.grant_permissions(["clipboard-read"])
+    await page.goto(f"{gateway.url}/dashboard")
+
+    await expect(page.locator("#tuner")).to_contain_text("8 changes kept, for +114.4% in all")
+    await expect(page.locator(".trial")).to_contain_text(
+        "100 of 400 requests · 30 s of at most 30 min"
+    )
+    await page.get_by_text("2 earlier decisions").click()
+    await page.locator(".decision summary").nth(7).click()
+    await expect(page.locator(".decision[open]")).to_contain_text("by +10.0% (+5.0% to +15.0%)")
+
+    whole = "pre => pre.scrollHeight <= pre.clientHeight && pre.scrollWidth <= pre.clientWidth"
+    assert await page.locator(".change pre").evaluate(whole)
+    await page.get_by_role("button", name="Copy").click()
+    assert (await page.evaluate("navigator.clipboard.readText()")).strip() == change.strip()

@@ -20,9 +20,15 @@ from gateway.monitoring.savings.reports import report
 from gateway.monitoring.savings.stores import DAY, Batch
 from policies.planning.tuner import Action, Decision
 from tests.support.gateways import policy, served, write_policy
-from tests.support.monitoring import DRAFTING, PLAIN, emulated, scrape, send_each_workload
+from tests.support.monitoring import (
+    DRAFTING,
+    PLAIN,
+    caught_up,
+    emulated,
+    scrape,
+    send_each_workload,
+)
 from tests.support.redis import redis_server
-from tests.support.waiting import until
 
 ROUND_ROBIN = {"routing": {"policy": "round_robin"}, "limits": {"probe_interval": 0.05}}
 
@@ -35,14 +41,6 @@ async def run_report(gateway, *flags):
     words = ["report", "--gateway", gateway.url, *map(str, flags)]
     app = build_app(["report"])
     return (await asyncio.to_thread(CliRunner().invoke, app, words, catch_exceptions=False)).stdout
-
-
-async def caught_up(gateway):
-    """The report, once it has every token that the engines made."""
-    upstreams = gateway.gateway.fleet.upstreams.values()
-    now = time.monotonic()
-    await until(lambda: all((each.monitor.scraped_at or 0) > now for each in upstreams))
-    return await reported(gateway)
 
 
 async def test_the_report_gives_the_saving_for_each_workload_with_its_changes(judged, tmp_path):

@@ -58,7 +58,7 @@ def test_a_holdout_measures_the_speedup_on_a_small_share_and_states_its_cost():
 
 
 def test_spells_at_length_0_are_named_and_their_slowness_is_not_claimed():
-    run, books = started([LIVE, LIVE], users=16, holdout=Holdout(0.15, spell=18))
+    run, books = started([LIVE, LIVE], users=16, holdout=Holdout(0.25, spell=30))
     stats, found = stretch(run, books)
     assert (found.basis, found.baseline) == ("measured", Source.LENGTH_0)
     assert found.value == pytest.approx(stats.tokens_per_second / plain_speed(2, 16), rel=0.05)

@@ -21,8 +21,12 @@ def full(load, **changes):
     return situation([mtp(4)] * 3, CANDIDATES, load, seen, DENSE, **changes)
 
 
-@pytest.mark.parametrize(("slo", "lacking"), [(SLO(), 4), (SLO(ttft=0.5), 3)])
-def test_an_overloaded_pool_is_told_how_many_engines_it_lacks_and_keeps_its_throughput(slo, lacking):
+@pytest.mark.parametrize(
+    ("slo", "lacking"), [(SLO(), 4), (SLO(ttft=0.5), 4)]
+)
+def test_an_overloaded_pool_is_told_how_many_engines_it_lacks_and_keeps_its_throughput(
+    slo, lacking
+):
     advice = capacity.advise(full(112, slo=slo), 0.02, None)
     assert advice.summary.startswith(f"The pool is short of capacity, by about {lacking} engines.")
     assert advice.gain >= 1 and PLAIN not in advice.pool
