@@ -9,7 +9,7 @@ a price needs, and it holds however the engine moves its length.
 from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
-from math import exp, log
+from math import exp, inf, log
 from zlib import crc32
 
 from policies.estimation.acceptance import (
@@ -49,6 +49,7 @@ class Engine:
         self.adopt(Estimates())  # until the router has it
         self.plain = setting is not None and not setting.speculates
         self.live = setting is not None and setting.live  # it runs draftgate's plugin
+        self.held_at = -inf  # when the holdout last had it at length 0
         self.mean_length = Mean()  # as the plugin reports it
         self.watch = CollapseWatch(lambda: self.fitter.recover())
         self.edges = _edges(setting) if setting else {}

@@ -179,7 +179,11 @@ class Router:
             return
         if not observation.is_plausible:
             return
-        engine.learn(observation)
+        if engine.live and engine.name in self.held_out:
+            engine.held_at = now
+        # A spell at length 0 would pass for a slow engine, which would then be starved.
+        if now - observation.seconds > engine.held_at:
+            engine.learn(observation)
         if engine.fitter.take_refit():
             engine.find_twin(self.engines.values())
         traffic = self.traffic.get(observation.model) or ModelTraffic()

@@ -61,6 +61,7 @@ def test_spells_at_length_0_are_named_and_their_slowness_is_not_claimed():
     run, books = started([LIVE, LIVE], users=16, holdout=Holdout(0.25, spell=30))
     stats, found = stretch(run, books)
     assert (found.basis, found.baseline) == ("measured", Source.LENGTH_0)
+    assert min(stats.weights().values()) > 0.3  # an engine is not starved after its spell
     assert found.value == pytest.approx(stats.tokens_per_second / plain_speed(2, 16), rel=0.05)
     assert all(
         slot.model.control.mean > 0

@@ -21,9 +21,7 @@ def full(load, **changes):
     return situation([mtp(4)] * 3, CANDIDATES, load, seen, DENSE, **changes)
 
 
-@pytest.mark.parametrize(
-    ("slo", "lacking"), [(SLO(), 4), (SLO(ttft=0.5), 4)]
-)
+@pytest.mark.parametrize(("slo", "lacking"), [(SLO(), 4), (SLO(ttft=0.5), 4)])
 def test_an_overloaded_pool_is_told_how_many_engines_it_lacks_and_keeps_its_throughput(
     slo, lacking
 ):
