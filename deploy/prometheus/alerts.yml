@@ -93,7 +93,7 @@ groups:
           summary: "The draft length of engine {{ $labels.engine }} has been pinned for 6 hours."
 
       - alert: DraftgateSpeculationLoses
-        # A speedup holds its last value while nothing is served, so there must be traffic too.
+        # A workload's speedup stays while others are served, so it must have traffic too.
         expr: |
           max by (job, workload) (draftgate_workload_speedup_ratio) < 0.95
             and sum by (job, workload) (rate(draftgate_output_tokens_total[10m])) > 0

@@ -29,6 +29,9 @@ def demo(
     ] = False,
     policy: Annotated[str, typer.Option(help="adaptive, least_load or round_robin.")] = "adaptive",
     tuning: Annotated[str, typer.Option(help="off, advise or auto.")] = "advise",
+    holdout: Annotated[
+        float, typer.Option(metavar="SHARE", help="Of the time, to measure the speedup in.")
+    ] = 0.0,
     time_scale: Annotated[
         float, typer.Option(min=0.01, max=100, help="Real seconds for each simulated one.")
     ] = 1.0,
@@ -50,6 +53,7 @@ def demo(
             server={"host": host, "port": port},
             routing={"policy": policy},
             tuning={"mode": tuning},
+            holdout={"share": holdout, "spell": max(60 * time_scale, 1)},
             auth={"admin_key": admin_key},
             logging={"requests": False},
         )
