@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.types import Receive, Scope, Send
 
@@ -37,7 +37,7 @@ class Relay:
         intake: Intake,
         dispatcher: Dispatcher,
         capture: Callable[[Call], Awaitable[None]],
-        listeners: list[Callable[[Call], None]],
+        listeners: Sequence[Callable[[Call], None]],
     ) -> None:
         """`capture` gets each call before it is sent, and `listeners` just after its end."""
         self.listeners = listeners

@@ -50,7 +50,8 @@ def amounts(work: Work, load: float) -> Array:
     """How much of each cost the requests of some work sit through, at a token a step."""
     steps = (work.tokens + work.requests) / load
     passes = steps * np.append(1.0, np.clip(load - KNOTS, 0, _WIDTHS))
-    return load * np.append(passes, (work.tokens * work.context, work.prefilled, work.pairs))
+    done: Array = np.append(passes, (work.tokens * work.context, work.prefilled, work.pairs))
+    return load * done
 
 
 @dataclass(slots=True)
