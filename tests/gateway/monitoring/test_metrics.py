@@ -70,6 +70,7 @@ async def test_the_queue_shows_while_requests_wait_and_after(engine, serve):
     calls = [asyncio.create_task(gateway.chat()) for _ in range(2)]
     await until(lambda: gateway.gateway.dispatcher.queued)
     assert (await gateway.chat()).status_code == 429
+    await until(lambda: gateway.gateway.monitoring.recent.ended)
     page = await scrape(gateway)
     assert page.sum("queued_requests") == page.sum("errors_total", code="queue_full") == 1
     for call in calls:
