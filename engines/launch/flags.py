@@ -8,7 +8,7 @@ The rules are those of `FlexibleArgumentParser` in vLLM 0.32 and 0.35, which a t
 import json
 import re
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,14 +70,19 @@ KNOWN = frozenset(
 )
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.S)
-# YAML's folding leaves a space, not a line break, after a shell's backslash.
-_CONTINUATION = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*")|\\[ \t]*\r?\n|(?<!\S)\\(?!\S)|(\\.)""")
+# YAML's folding leaves a space, not a line break, after a shell's backslash. Web pages indent
+# with no-break spaces.
+_PASTED = re.compile(
+    r"""('[^']*'|"(?:\\.|[^"\\])*")|\\[ \t]*\r?\n|(?<!\S)\\(?!\S)|(\\.)|(\N{NO-BREAK SPACE})"""
+)
 _SHELL = re.compile(r"#|[|&;]+|\d?>.*|\\|--")
 
 
 def split(line: str) -> list[str]:
     """The words of a line as a shell would find them, though it was pasted over several lines."""
-    return shlex.split(_CONTINUATION.sub(lambda match: match[1] or match[2] or "", line))
+    return shlex.split(
+        _PASTED.sub(lambda match: match[1] or match[2] or " " * bool(match[3]), line)
+    )
 
 
 def parse(args: Sequence[str], config_file: str = "") -> Flags:
@@ -194,7 +199,7 @@ def read_config_file(args: Sequence[str], missing_ok: bool = False) -> str:
         contents = data.decode()  # as vLLM reads it
         if not isinstance(yaml.safe_load(contents), dict):
             raise ValueError("expected keys and values, like `max-num-seqs: 64`")
-        _refuse(parse((), contents).keys() - _OWN.keys())  # `Launch` sees to those
+        _refuse(parse((), contents), own={})  # `Launch` sees to those
     except OSError as error:
         if missing_ok and isinstance(error, FileNotFoundError):
             return ""
@@ -207,11 +212,11 @@ def read_config_file(args: Sequence[str], missing_ok: bool = False) -> str:
     return contents
 
 
-def _refuse(flags: Collection[str]) -> None:
-    for flag in flags:
-        if flag in _OWN:
-            raise ValueError(f"draftgate sets {flag} itself; {_OWN[flag]}")
-        if flag in _UNREACHABLE:
+def _refuse(flags: Flags, own: Mapping[str, str] = _OWN) -> None:
+    for flag, values in flags.items():
+        if flag in own:
+            raise ValueError(f"draftgate sets {flag} itself; {own[flag]}")
+        if flag in _UNREACHABLE and values != ["None"]:  # which is how vLLM gets a file's `null`
             raise ValueError(
                 f"with {flag}, the engine would not serve plain HTTP on its port, where the "
                 "gateway reaches it; remove the flag"

@@ -3,10 +3,12 @@
 `/health` alone is not trusted either way. An engine that is producing output is up, however
 slowly it answers a probe. One that holds requests and shows no progress, in its replies or in its
 counters, is asked for a single token, and is stalled if that does not come either. Its requests are
-taken from it only on evidence: counters that were read, however slowly, and did not move.
+taken from it only on evidence: counters that were read, however slowly, and did not move, or else
+streams that are all silent.
 """
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import Callable
@@ -22,6 +24,7 @@ PROBE_TIMEOUT = 5.0  # seconds
 SCRAPE_TIMEOUT = 30.0  # seconds; a probe waits for the first of them, and then goes on without
 MODELS_INTERVAL = 10.0  # seconds between looks at /v1/models, where LoRA adapters come and go
 SLOWEST_PREFILL = 500  # tokens a second; a long prompt extends the wait before a stall
+BLIND_STALLS = 20  # stall timeouts for which unstreamed requests wait where no counters tell
 STALLED = "it answers /health but makes no tokens"
 ASLEEP = "it is asleep"
 MAX_CONTEXT = 1 << 26  # tokens; far beyond any model's
@@ -56,9 +59,10 @@ class Monitor:
         self.interval = 1.0  # seconds
         self.stall_timeout = 30.0  # seconds
         # Kept by whoever sends requests:
-        self.output = 0  # grows whenever output arrives
+        self.output = 0  # grows whenever output arrives from this run
         self.sent = 0  # grows with each request
         self.prompts: dict[object, int] = {}  # tokens in the prompt of each open request
+        self.streams = 0  # those of them whose reply is a stream
         self._client = client
         self._on_change, self._on_restart, self._on_scrape = on_change, on_restart, on_scrape
         self._wake = asyncio.Event()
@@ -68,7 +72,7 @@ class Monitor:
         self._progress: object = None
         self._quiet_since: float | None = None  # it has owed output since then
         self._sent_before = 0
-        self._canary: asyncio.Task[bool] | None = None
+        self._canary: asyncio.Task[None] | None = None
         self._scrape: asyncio.Task[None] | None = None
         self._stalled = False
 
@@ -94,7 +98,11 @@ class Monitor:
     def expect_restart(self) -> None:
         """Another process has taken its place."""
         self.problem, self.wedged = "it has not answered since it restarted", False
-        self._stalled, self._quiet_since = False, None
+        self._stalled, self._quiet_since, self.output = False, None, 0
+
+    def ask_for_a_token(self) -> None:
+        """If it comes, `output` grows. It is not asked again before the next probe."""
+        self._canary = self._canary or asyncio.create_task(self._generate())
 
     def unreachable(self, error: Unreachable) -> None:
         """Take it out of service until a probe finds it again."""
@@ -178,7 +186,7 @@ class Monitor:
         owing = bool(self.prompts) or self.sent != self._sent_before
         moved, self._progress, self._sent_before = progress != self._progress, progress, self.sent
         if self._canary and self._canary.done():
-            moved, self._canary = moved or self._canary.result(), None
+            self._canary = None
         if moved:
             self._stalled, self._quiet_since = False, None
         elif owing or self._quiet_since is not None:
@@ -186,8 +194,8 @@ class Monitor:
             self._judge(now - self._quiet_since, answering)
 
     def _judge(self, quiet: float, answering: bool) -> None:
-        if answering and quiet > self.stall_timeout / 2 and not self._canary:
-            self._canary = asyncio.create_task(self._generates())
+        if answering and quiet > self.stall_timeout / 2:
+            self.ask_for_a_token()
         prefill = max(self.prompts.values(), default=0) / SLOWEST_PREFILL if answering else 0
         if quiet <= self.stall_timeout + prefill:
             return
@@ -196,17 +204,16 @@ class Monitor:
             return  # a slow /metrics has yet to say
         self._stalled = True
         # Without counters, a full batch of long unstreamed answers looks the same as a stall.
-        if self.prompts and (self.scraped_at or not answering):
+        blind = answering and not self.scraped_at and self.streams < len(self.prompts)
+        if self.prompts and (not blind or quiet > BLIND_STALLS * self.stall_timeout + prefill):
             self._client.close(f"it made no token for {quiet:.0f} s")
 
-    async def _generates(self) -> bool:
+    async def _generate(self) -> None:
         request = {"model": next(iter(self.models), None), "prompt": "Hello", "max_tokens": 1}
-        try:
+        with contextlib.suppress(EngineError):
             body = json.dumps(request).encode()
             reply = await self._client.fetch("/v1/completions", body, self.stall_timeout)
-        except EngineError:
-            return False
-        return reply.status < 500 or reply.status == 501  # it may be a model that only embeds
+            self.output += reply.status < 500 or reply.status == 501  # a model may only embed
 
     def _set(self, problem: str | None, wedged: bool = False) -> None:
         self.wedged = wedged

@@ -1,3 +1,5 @@
+"""`draftgate serve`: runs the gateway."""
+
 import os
 from functools import partial
 from pathlib import Path

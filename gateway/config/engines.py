@@ -1,6 +1,7 @@
 """The policy file's `engines` and `launch` sections."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -66,6 +67,12 @@ def _check_args(args: tuple[str, ...]) -> tuple[str, ...]:
     return args
 
 
+def _check_command(words: tuple[str, ...]) -> tuple[str, ...]:
+    if re.match(r"\w+=", words[0]):
+        raise ValueError("start with the program; variables go in `launch.env`")
+    return words
+
+
 def _gpu_list(value: Any) -> Any:
     if isinstance(value, int):
         raise ValueError(f"list the GPUs by their index, like [{value}] or [0, 1]")
@@ -83,6 +90,9 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
 
 
 Args = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_check_args)]
+Command = Annotated[
+    tuple[str, ...], BeforeValidator(_words), Field(min_length=1), AfterValidator(_check_command)
+]
 Env = Annotated[dict[str, Annotated[str, BeforeValidator(_env_value)]], AfterValidator(_check_env)]
 Method = Annotated[str, AfterValidator(canonical_method)]
 
@@ -98,12 +108,14 @@ class Speculative(Section):
 
     @model_validator(mode="after")
     def _names_a_method(self) -> Self:
-        if not self.method and not self.model:
+        if not (self.method or self.model or "subfolder" in self.model_fields_set):
             raise ValueError("add a `method`, like {method: ngram, num_speculative_tokens: 3}")
         return self
 
     @property
     def setting(self) -> Setting:
+        if not self.method and self.model in ("ngram", "[ngram]"):  # vLLM's older spelling
+            return Setting.from_config(self.model_dump() | {"method": "ngram", "model": None})
         return Setting() if self.method == PLAIN else Setting.from_config(self.model_dump())
 
 
@@ -131,7 +143,7 @@ class Arguments(Section):
 class LaunchConfig(Arguments):
     """What all launched engines have in common."""
 
-    command: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] = ("vllm",)
+    command: Command = ("vllm",)
     log_directory: Location | None = None
     startup_timeout: Seconds = 3600.0  # a first start downloads and compiles the model
     probation: Seconds = 30
@@ -146,6 +158,9 @@ class TlsConfig(Section):
     def _loads(self) -> Self:
         if self.key and not self.certificate:
             raise Mistake("a key needs its `certificate`", "key")
+        for name, path in self:
+            if path and not os.path.isfile(path):  # noqa: PTH113 (`Path` raises for a long name)
+                raise Mistake("no such file; give the path of a PEM file, not its text", name)
         try:
             self.files.context()
         except OSError as error:

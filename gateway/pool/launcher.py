@@ -262,15 +262,18 @@ class Launcher:
                 return (
                     f"engine {launch.name} hung for {limit:.0f} s while loading; see {launch.log}"
                 )
-        if overdue >= 0 and not rollout.passed:
-            problem = next(filter(None, map(self._problem, rollout.after)), None)
-            rollout.passed = not problem
+        if rollout.up_since and not rollout.passed:
+            problem = next(filter(None, [self._problem(name) for name in rollout.after]), None)
+            rollout.passed = overdue >= 0 and not problem
             return problem if overdue > RECOVERY else None
         return None
 
     def _problem(self, name: str) -> str | None:
         upstream = self._fleet.upstreams[name]
         problem = upstream.problem or (upstream.breaker.open and "its requests fail")
+        if not problem and not upstream.monitor.output:  # an idle pool would not show it
+            upstream.monitor.ask_for_a_token()
+            problem = "it makes no tokens"
         return f"engine {name} started but does not serve: {problem}" if problem else None
 
     def _on_probation(self) -> list[Rollout]:

@@ -81,11 +81,12 @@ class Attempt:
         try:
             reply = await upstream.client.open(method, call.target(), call.engine_headers(), *body)
             del body  # or a stream would hold it to its end
+            streams = reply.status == 200 and b"text/event-stream" in reply.header(b"content-type")
+            upstream.monitor.streams += streams
             try:
-                if reply.status == 200 and b"text/event-stream" in reply.header(b"content-type"):
-                    return await self._relay_stream(reply)
-                return await self._relay_whole(reply)
+                return await (self._relay_stream if streams else self._relay_whole)(reply)
             finally:
+                upstream.monitor.streams -= streams
                 reply.release()
         except Unreachable as error:
             upstream.monitor.unreachable(error)
@@ -218,7 +219,7 @@ class Attempt:
         reason = "it answered with an error" if status == 200 else f"it answered {status}"
         if verdict is Verdict.REFUSED:
             wants_plain = refused_under_speculation(error)
-            if wants_plain or status in (404, 501):  # another engine may have what this one lacks
+            if wants_plain or status == 404:  # another engine may have what this one lacks
                 return FailedAttempt(
                     upstream, verdict, reason, status, whole, wants_plain=wants_plain
                 )
@@ -226,7 +227,8 @@ class Attempt:
                 return FailedAttempt(upstream, verdict, reason, status, whole, unfit=unfit)
             if upstream.breaker.refusals < SECOND_OPINION_AFTER:
                 upstream.note(verdict)
-                return None
+                lacks = status == 501
+                return FailedAttempt(upstream, verdict, reason, status, whole) if lacks else None
             verdict, status = Verdict.BROKEN, 400  # unless another engine refuses it too
         upstream.note(verdict, reason)
         if status == 404:

@@ -17,7 +17,6 @@ from policies.requests import (
 Positive = Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
 Size = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Signed = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
-Logarithm = Annotated[float, msgspec.Meta(ge=-50, le=50)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 

@@ -15,9 +15,9 @@ COMMAND = [sys.executable, __file__]
 
 
 async def serve(arguments):
-    from tests.support.scripted import ScriptedEngine
+    from tests.support.scripted import ScriptedEngine, as_vllm, hang
 
-    engine = ScriptedEngine(model=arguments[1])
+    engine = ScriptedEngine(hang if "--mute" in arguments else as_vllm, model=arguments[1])
     engine.port = int(arguments[arguments.index("--port") + 1])
     await engine.start()
     await asyncio.sleep(float(os.environ.get("FAKE_LIFE", 600)))

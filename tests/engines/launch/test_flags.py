@@ -27,7 +27,7 @@ def launch(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("style", ["|", ">-", ""])
-@pytest.mark.parametrize("end", [" \\\n", " \\ \n", " \\\r\n", "\n"])
+@pytest.mark.parametrize("end", [" \\\n", " \\ \n", " \\\r\n", "\n", "\xa0\\\n"])
 def test_arguments_pasted_over_several_lines_read_as_one_line(launch, style, end):
     lines = ["--dtype half", "  --chat-template 'a \\ b'", "--enforce-eager"]
     pasted = launch(style + "\n" + "".join(f"    {line}{end}" for line in lines))
@@ -68,6 +68,7 @@ def test_what_could_not_work_is_refused_with_its_cause(launch, args, file, messa
     [
         ("-pcp 2", ""),
         ("--pipeline_par=2", ""),
+        ("--config vllm.yaml", "tensor_parallel_size: 2\nuds: null\nheadless: false"),
         ("--config vllm.yaml", "data-parallel-size: 2\nport: 8000\nmodel: m"),
     ],
 )
@@ -104,6 +105,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
         (f"|\n    -sc '{json.dumps(NGRAM)}' --dtype half", "", ""),
         ("-sc.method=ngram --dtype half -sc.num-speculative-tokens 3", "", ""),
         ("--speculative_config.method ngram --dtype half --spec_tok 3", "", ""),
+        ("--spec-model ngram --spec-tokens 3 --dtype half", "", ""),
         ("--spec-tokens=3 --dtype half", "", ", speculative: ngram, live_length: true"),
         ("--dtype half", "", ", args: --spec-method ngram --spec-tokens 3"),
         ("--config vllm.yaml", f"speculative_config: {NGRAM}\ndtype: half", ""),

@@ -65,7 +65,7 @@ async def test_an_engine_is_reached_with_a_private_ca_and_a_client_certificate(
 @pytest.mark.parametrize(
     ("url", "tls", "complaint"),
     [
-        ("https://a", {"ca_bundle": "missing.pem"}, "No such file"),
+        ("https://a", {"ca_bundle": "missing.pem"}, "ca_bundle: no such file"),
         ("https://a", {"certificate": "policy.yaml"}, "PEM"),
         ("https://a", {"key": "policy.yaml"}, "needs its `certificate`"),
         ("http://a", {}, "https"),

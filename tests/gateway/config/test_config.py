@@ -137,6 +137,8 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(load, old, new, message):
         "launch: {env: {HF_TOKEN=KEY}}",
         "launch: {args: [--hf-token KEY]}",
         "launch: {args: --api-key KEY}",
+        "launch: {command: HF_TOKEN=KEY vllm}",
+        "engines: [{name: a, url: 'https://host', tls: {certificate: KEY}}]",
         "classifier: {workloads: [{name: mine, keys: KEY}]}",
         "engines: [{name: a, url: 'http://host?key=KEY'}]",
         "engines: [{name: a, url: host, api_key:KEY}]",

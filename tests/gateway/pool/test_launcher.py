@@ -120,6 +120,15 @@ async def test_an_edit_that_crashes_soon_after_the_start_is_undone_too(pool, cap
         assert private in log and private not in caplog.text + pool.warning
 
 
+async def test_an_edit_that_starts_but_makes_no_tokens_is_undone_in_an_idle_pool(pool, monkeypatch):
+    monkeypatch.setattr(launcher, "RECOVERY", 1)
+    before = await pool.start()
+    pool.edit(args="--mute")
+    await pool.undone()
+    assert "engine a started but does not serve" in pool.warning
+    assert pool.pids()["b"] == before["b"]
+
+
 async def test_an_edit_that_crashes_twice_after_its_probation_is_undone(pool):
     await pool.start({})
     pool.edit({}, args="--dtype half", probation=0.01)

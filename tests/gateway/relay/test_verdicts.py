@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from itertools import count
 
 import anthropic
 import openai
 import pytest
 
+from engines.wire import health
 from policies.admission.breakers import SECOND_OPINION_AFTER, TRIP_AFTER
 from tests.support.captures import FOLDER, MODEL, Capture
 from tests.support.gateways import CHAT, chat
@@ -109,11 +111,12 @@ async def test_a_request_longer_than_it_looks_moves_to_a_longer_context(engine, 
     assert await statuses(gateway) == {"up"}
 
 
-async def test_an_engine_that_faults_every_request_is_found_out(engine, serve):
-    a = await engine(answer(error(400), 400))
+@pytest.mark.parametrize(("status", "first"), [(400, 400), (501, 200)])
+async def test_an_engine_that_faults_every_request_is_found_out(engine, serve, status, first):
+    a = await engine(answer(error(status), status))
     gateway = await serve(a, await engine(), routing=IN_ORDER)
     replies = [(await gateway.chat()).status_code for _ in range(SECOND_OPINION_AFTER + 10)]
-    assert replies == [400] * SECOND_OPINION_AFTER + [200] * 10
+    assert replies == [first] * SECOND_OPINION_AFTER + [200] * 10
     assert (await gateway.engines())["a"]["status"] == "failing"
 
 
@@ -195,8 +198,14 @@ async def test_a_stream_given_up_after_a_token_raises_in_the_sdks(engine, serve)
     assert (b.requests, (await gateway.engines())["a"]["workloads"]["chat"]["requests"]) == ([], 0)
 
 
-@pytest.mark.parametrize("opening", [[], [ROLE, TOKEN]])
-async def test_keep_alive_comments_are_no_sign_of_life(engine, serve, opening):
+@pytest.mark.parametrize(
+    ("opening", "metrics"), [([], METRICS), ([ROLE, TOKEN], METRICS), ([], None)], ids=count()
+)
+async def test_keep_alive_comments_are_no_sign_of_life(
+    engine, serve, opening, metrics, monkeypatch
+):
+    monkeypatch.setattr(health, "BLIND_STALLS", 1000)
+
     async def wedged(exchange):
         await exchange.begin_stream()
         for piece in opening:
@@ -206,12 +215,21 @@ async def test_keep_alive_comments_are_no_sign_of_life(engine, serve, opening):
             await asyncio.sleep(0.05)
 
     a = await engine(wedged)
-    a.metrics = METRICS
+    a.metrics = metrics
     gateway = await serve(a, await engine(), routing=IN_ORDER, limits={"stall_timeout": 0.5})
     reply = await gateway.chat(stream=True)
     assert reply.headers["x-draftgate-engine"] == ("a" if opening else "b")
     assert (b"stream_cut" in reply.content) == bool(opening)
     await until(lambda: gateway.gateway.fleet.upstreams["a"].wedged)
+
+
+async def test_without_counters_an_unstreamed_request_waits_longer(engine, serve, monkeypatch):
+    monkeypatch.setattr(health, "BLIND_STALLS", 2)
+    limits = {"stall_timeout": 0.5}
+    gateway = await serve(await engine(hang), await engine(), routing=IN_ORDER, limits=limits)
+    assert (await gateway.chat()).headers["x-draftgate-engine"] == "b"
+    (call,) = await until(lambda: gateway.ended)
+    assert call.ended - call.started > 1
 
 
 async def test_a_response_that_was_only_announced_fails_over_from_a_wedged_engine(engine, serve):
