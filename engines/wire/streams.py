@@ -27,6 +27,7 @@ _OUTPUT = re.compile(
     rb'"(?:content|text|delta|reasoning\w*|thinking|arguments|partial_json)": ?"[^"]'
     rb'|"(?:tool_calls|token_ids)": ?\[[^\]]'
 )
+_FINISHED = re.compile(rb'"finish_reason": ?"')
 
 
 class EventStream:
@@ -60,6 +61,14 @@ class EventStream:
         if not self.ended and _data_of(rest) == b"[DONE]":
             self.ended = True
         return rest if self.ended else b""
+
+    def was_empty(self, events: bytes) -> bool:
+        """Whether it ended with no answer, not even an empty one. `events` are all that it had."""
+        if not self.ended or self.error:
+            return False
+        if self._dialect.usage_on_request:
+            return not (has_output(events) or _FINISHED.search(events))
+        return not (self.feedback.usage or has_output(events))
 
     def _whole_events(self, data: bytes) -> bytes:
         pending = self._pending

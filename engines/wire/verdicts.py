@@ -8,6 +8,8 @@ import re
 from enum import Enum, auto
 from typing import Any
 
+import msgspec
+
 from engines.wire.dialects import CHAT, COMPLETIONS, EMBEDDINGS, STORED, Dialect
 from engines.wire.feedback import Feedback
 
@@ -75,11 +77,13 @@ def exceeds_context(error: dict[str, Any] | None) -> bool:
 
 
 def _is_answer(dialect: Dialect, feedback: Feedback) -> bool:
-    """A proxy's own 200 may well be JSON too, such as `{"status": "ok"}`."""
+    """A proxy's own 200 may well be JSON too, such as `{"status": "ok"}` or `{"data": null}`."""
     if dialect.usage_on_request and feedback.choices is not None:
         return bool(feedback.choices)
+    if feedback.usage or (feedback.id and (feedback.object or feedback.type or feedback.status)):
+        return True
     content = feedback.data or feedback.tokens or feedback.prompt
-    return bool(content or feedback.id or feedback.usage)
+    return not dialect.generates and bool(content) and content != msgspec.Raw(b"null")
 
 
 def _may_lack(dialect: Dialect, feedback: Feedback) -> bool:

@@ -125,7 +125,7 @@ class Attempt:
         call = self._call
         stream = (call.tap.stream if call.tap else EventStream)(call.dialect, call.hide_usage)
         opening, first_token = await _opening(reply, stream, call.dialect.early_events)
-        if stream.ended and not stream.events and not stream.error:
+        if call.dialect.generates and stream.was_empty(opening):
             raise EngineError("its stream was empty")
         if stream.error and not has_output(opening):
             opening += await _epilogue(reply, stream)

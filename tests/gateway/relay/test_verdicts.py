@@ -39,6 +39,8 @@ NOT_SERVING = {
     "empty 200": answer({}),
     "no choices": answer({"id": "1", "object": "chat.completion", "choices": []}),
     "problem in a 200": answer({"type": "about:blank", "title": "Maintenance"}),
+    "envelope": answer({"id": "7f", "code": 503, "data": []}),
+    "stream of no answer": lambda exchange: exchange.stream([ROLE, DONE]),
     "redirect": answer(b"", 302),
     "wrong key": answer({"error": "Unauthorized"}, 401),
     "lost model": answer(error(404), 404),
@@ -88,9 +90,15 @@ async def test_the_adaptive_router_loses_no_request_to_such_an_engine(engine, se
     ],
 )
 async def test_a_proxys_own_200_is_no_answer_on_any_route(engine, serve, path, sound):
-    proxies = [await engine(answer(body)) for body in (b"", b"OK", {"status": "ok"})]
+    proxies = [await engine(answer(body)) for body in (b"", b"OK", {"status": "ok", "data": None})]
     gateway = await serve(*proxies, await engine(answer(sound)), limits={"retries": 3})
     assert (await gateway.http.post(path, json={"input": "Hi"})).json() == sound
+
+
+async def test_a_stream_whose_answer_is_empty_is_served(engine, serve):
+    events = [ROLE, ABORT.replace(b"abort", b"stop"), DONE]
+    gateway = await serve(await engine(lambda exchange: exchange.stream(events)))
+    assert (await gateway.chat(stream=True)).content == b"".join(events)
 
 
 async def test_a_body_too_large_for_the_engines_proxy_is_the_requests_fault(engine, serve):
