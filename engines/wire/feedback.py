@@ -73,7 +73,7 @@ class Feedback(msgspec.Struct, gc=False):
         # For most models /v1/responses says `completed`, which shows only if there is no token.
         status = self.status or _field(self.response, "status")
         tokens = _field(self.usage or _field(self.response, "usage"), "output_tokens")
-        return status == "cancelled" or (status == "completed" and tokens == 0)
+        return bool(status == "cancelled" or (status == "completed" and tokens == 0))
 
     @property
     def failure(self) -> dict[str, Any] | None:
