@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from random import Random
 from statistics import fmean
-from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
@@ -27,6 +26,7 @@ from gateway.cli.demo.prompts import draw_prompt
 from gateway.cli.demo.traffic import TrafficCounts, exchange
 from gateway.cli.demo.users import Turn
 from loadtests.peers import Proxy, proxy
+from loadtests.plugin.engine import copying_prompt
 from policies.requests import CODE, WORKLOADS
 
 POLICIES = ("adaptive", "least_load")
@@ -43,18 +43,14 @@ def requests(model: str, flags: argparse.Namespace, count: int, seed: int) -> li
     rng, turns = Random(seed), []
     fields = {"model": model, "temperature": 0, "max_tokens": flags.max_tokens, "stream": False}
     for workload in islice(cycle(WORKLOADS), count):
-        request = _copy_code(rng) if workload == CODE else draw_prompt(workload, rng).request
+        request = (
+            {"messages": copying_prompt(rng)}
+            if workload == CODE
+            else draw_prompt(workload, rng).request
+        )
         turns.append(Turn(workload, request | fields | {"cache_salt": secrets.token_hex()}))
     rng.shuffle(turns)
     return turns
-
-
-def _copy_code(rng: Random) -> dict[str, Any]:
-    """Asked for an edit, a model small enough for a CPU writes new code instead of copying."""
-    while not (row := draw_prompt(CODE, rng)).copies:
-        pass
-    source = row.request["messages"][0]["content"].partition("\n")[2]
-    return {"messages": [{"role": "user", "content": f"Repeat this code exactly.\n{source}"}]}
 
 
 async def serve(url: str, turns: list[Turn], users: int) -> int:

@@ -24,7 +24,7 @@ from vllm.logger import init_logger
 from engines.plugin import protocol
 from engines.plugin.graphs import SCHEDULE_KEY, Graphs, is_capture_schedule
 from policies.lengths.control import LengthControl, fixed_status
-from policies.lengths.rule import StepResult, draft_lengths
+from policies.lengths.rule import FOLLOWED, StepResult, draft_lengths
 
 log = init_logger("vllm.draftgate")  # only loggers under `vllm` reach the engine's log
 
@@ -39,7 +39,6 @@ _OUTPUT_FIELDS = {
     "scheduled_new_reqs",
     "finished_req_ids",
 }
-_FOLLOWED = 16  # requests a step whose own acceptance is noted, when the rule wants that
 _MAX_IN_FLIGHT = 64  # steps scheduled and not yet returned; vLLM keeps 2
 _computed = attrgetter("num_computed_tokens")
 
@@ -196,8 +195,7 @@ class _Steering:
         else:
             limit = allowed[-1]
         for request, cap in capped:
-            if len(request.spec_token_ids) > cap:
-                request.spec_token_ids = request.spec_token_ids[:cap]
+            _trim([request], cap)
         return tuple(each for each in allowed if each <= limit) or self.control.rule.lengths[:1]
 
     def after_schedule(self, output: Any) -> None:
@@ -243,8 +241,8 @@ class _Steering:
         self._returned = *scheduled, outcomes, scheduler_output.total_num_scheduled_tokens - decoded
 
     def _follow(self, ids: list[str], sampled: Any, drafts: dict[str, list[int]]) -> None:
-        self._followed += _FOLLOWED
-        for turn in range(self._followed, self._followed + min(_FOLLOWED, len(sampled))):
+        self._followed += FOLLOWED
+        for turn in range(self._followed, self._followed + min(FOLLOWED, len(sampled))):
             index = turn % len(sampled)
             if ids[index] in drafts:
                 self.control.rule.observe_request(ids[index], len(sampled[index]) > 1)

@@ -13,9 +13,7 @@ from engines.simulator.profiles import Profile
 from engines.simulator.sequences import EngineStats, Sequence
 from engines.simulator.tapes import STEPS, Tape
 from policies.lengths.control import LIVE, PINNED, LengthControl
-from policies.lengths.rule import StepResult, draft_lengths
-
-_FOLLOWED = 16  # requests a step whose own acceptance the rule is told, as in the plugin
+from policies.lengths.rule import FOLLOWED, StepResult, draft_lengths
 
 
 class LiveEngine(SimulatedEngine):
@@ -99,7 +97,7 @@ class LiveEngine(SimulatedEngine):
             tokens += made
         if self.control.rule.follows_requests:
             drawn = list(zip(self._decoding, self._draws, strict=True))
-            for sequence, made in self._rng.sample(drawn, min(_FOLLOWED, len(drawn))):
+            for sequence, made in self._rng.sample(drawn, min(FOLLOWED, len(drawn))):
                 if made:
                     self.control.rule.observe_request(sequence, made > 1)
         self._count_steps(1, len(self._draws), self._run_step)

@@ -17,12 +17,14 @@ from policies.lengths.acceptance import BatchAcceptance, Outcomes
 from policies.lengths.step_times import Blend, StepTimeTable
 
 OBJECTIVES = ("throughput", "latency")
+FOLLOWED = 16  # requests a step that are enough for `observe_request`
 
 _HOLD = 4  # steps for which a choice stands. The first blends two lengths, and is not timed.
 _OPTIMISM = 1.5  # standard errors
 _ALLOWANCE = 0.003  # the share of throughput that each of the two kinds of try may cost
 _JUMP = 0.08  # how far the log time of a length that never ran may lie from a smooth curve
 _CREDIT = 2.0  # steps' worth of tokens that may be spent ahead of that on a promising length
+_NEW_LOAD_CREDIT = 1.0  # and those forgiven at each load that is new, where most is to be learned
 _IDLE_STEPS = 1.5  # of each request: the step of its prefill, and half of its last
 _LIMIT_WEIGHT = 20  # 1% over the TPOT limit is as bad as 20% less throughput
 
@@ -75,8 +77,10 @@ class LengthRule:
         moved = not 0.7 < batch / self._load[0] < 1.4
         if self._held >= _HOLD or moved or self._acceptance.stale or self._length not in allowed:
             self._load, self._held = (batch, context), 0
+            if not (tried := self._times.tried(batch, context)):
+                self._hope_debt = max(self._hope_debt - _NEW_LOAD_CREDIT, 0.0)
             self._length = self._decide(allowed)
-            self._times.tried(batch, context).add(self._length)
+            tried.add(self._length)
         self._held += 1
         return self._length
 
@@ -93,7 +97,7 @@ class LengthRule:
             self._times.add(step.seconds, batch, step.context, drafts / batch, step.prefill)
 
     def observe_request(self, request: Hashable, accepted: bool) -> None:
-        """Whether the first token of one request's draft was accepted. A sample of them will do."""
+        """Whether the first token of one request's draft was accepted."""
         self._acceptance.add_own(request, accepted)
 
     def skip(self) -> None:

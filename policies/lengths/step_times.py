@@ -23,7 +23,7 @@ _BEND, _BEND_SCALE = 0.12, 1.0
 _STAIR = 0.02  # one length's own departure, as when its tokens just fill a captured graph
 _NO_DRAFT = 0.25  # length 0 skips work that every other length does
 _SHARING = 0.15  # what sharing a step with a prefill does to the decoding's time, and to that slope
-_NEXT_CELL = 0.08  # the share of that prior variance by which neighbouring cells differ
+_NEXT_CELL = 0.2  # the share of that prior variance by which neighbouring cells differ
 _FORGET_STEPS = 20_000  # in which a cell's variance grows back by that prior's
 
 _FIRST_NOISE = 0.05  # of a step's log time, until it is measured
@@ -186,8 +186,8 @@ class StepTimeTable:
             cell.aged = self._steps
 
     def _locate(self, batch: int, context: float) -> tuple[_Cell, Blend]:
-        """A load's cell, which is √2 wide in batch and 2 in context, and its place there."""
-        across, along = 2 * log2(batch), log2(max(context, _SHORT_CONTEXT))
+        """A load's cell, which is √2 wide in batch and 4 in context, and its place there."""
+        across, along = 2 * log2(batch), log(max(context / _SHORT_CONTEXT, 1), 4)
         key = round(across), round(along)
         cell = self._cells.get(key) or self._open(key)
         return cell, _offset(across - key[0], along - key[1])
@@ -215,7 +215,7 @@ class StepTimeTable:
 
 
 def _offset(across: float, along: float) -> Blend:
-    return [(_LEVEL, 1.0), (_BATCH, across * log(2) / 2), (_CONTEXT, along * log(2))]
+    return [(_LEVEL, 1.0), (_BATCH, across * log(2) / 2), (_CONTEXT, along * log(4))]
 
 
 def _plus(matrix: list[list[float]], other: list[list[float]], times: float) -> list[list[float]]:
