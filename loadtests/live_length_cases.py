@@ -22,10 +22,12 @@ from engines import published
 from engines.plugin.graphs import SCHEDULE_KEY
 from engines.simulator import day, pools
 from engines.simulator.assumptions import DEFAULT
-from engines.simulator.profiles import profile, vllm_method
+from engines.simulator.profiles import Profile, profile, vllm_method
 from engines.simulator.reports import RunStats, combine
+from engines.simulator.sequences import Job
 from engines.simulator.shapes import BLOCK_METHODS
 from engines.simulator.simulation import Simulation
+from engines.simulator.tapes import eased
 from engines.simulator.traces import Trace
 from engines.simulator.traffic import Traffic
 from loadtests.tuning_runs import candidates, retune
@@ -107,9 +109,27 @@ class Case:
         truth = profile(self.target, setting)
         length = truth.length_at(batch) if length is None else length
         each = [truth.drafting(Label(name), length).tokens_per_step for name in mix]
-        seconds = truth.curve.passes(batch, length, batch * length)
-        seconds += truth.curve.attention(batch, length, batch * context)
-        return batch * fmean(each, list(mix.values())) / seconds
+        return (
+            batch * fmean(each, list(mix.values())) / _step(truth, batch, length, batch * context)
+        )
+
+    def speed_for(
+        self, setting: Setting, jobs: list[Job], context: float, length: int | None = None
+    ) -> float:
+        """The same for these very requests, which hold `context` tokens between them."""
+        truth = profile(self.target, setting)
+        length = truth.length_at(len(jobs)) if length is None else length
+        kinds = Counter((job.label, job.ease(truth.assumptions)) for job in jobs)
+        tokens = sum(
+            n * eased(truth.drafting(label, length), ease).tokens_per_step
+            for (label, ease), n in kinds.items()
+        )
+        return tokens / _step(truth, len(jobs), length, context)
+
+
+def _step(truth: Profile, batch: int, length: int, context: float) -> float:
+    curve = truth.curve
+    return curve.passes(batch, length, batch * length) + curve.attention(batch, length, context)
 
 
 def steady(case: Case, load: int) -> Ratios:
@@ -153,12 +173,10 @@ def jump(case: Case, name: str) -> Ratios:
     totals: dict[Setting, float] = dict.fromkeys([case.live, *case.fixed, *case.pinned], 0.0)
     for _ in range(100):
         run.run(seconds=_JUDGED / 100)
-        if batch := len(engine.running):
-            running = Counter(sequence.job.label.workload for sequence in engine.running)
-            for setting in totals:
-                length = engine.length if setting.live else None
-                context = engine.context / batch
-                totals[setting] += case.true_speed(setting, batch, context, running, length)
+        jobs = [sequence.job for sequence in engine.running]
+        for setting in totals if jobs else ():
+            length = engine.length if setting.live else None
+            totals[setting] += case.speed_for(setting, jobs, engine.context, length)
     return {
         "best fixed": totals[case.live] / max(totals[each] for each in case.fixed),
         "best pinned": totals[case.live] / max(totals[each] for each in case.pinned),

@@ -283,7 +283,7 @@ class SimulatedEngine:
         found = self._tapes.get((job.label, job.seed % 3))
         if found is None:
             profile = self.profile
-            ease = (job.seed % 3 - 1) * profile.assumptions.request_spread
+            ease = job.ease(profile.assumptions)
             found = tape(profile.drafting(job.label, self.length), ease, self._planned_health)
             self._tapes[job.label, job.seed % 3] = found
         return found

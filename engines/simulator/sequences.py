@@ -5,6 +5,7 @@ from math import exp
 from random import Random
 from typing import Any, NamedTuple
 
+from engines.simulator.assumptions import Assumptions
 from engines.simulator.cache import Prefixes
 from engines.simulator.profiles import Profile
 from engines.simulator.tapes import Tally, Tape, to_acceptance
@@ -23,6 +24,9 @@ class Job(NamedTuple):
     prefixes: Prefixes = ()
     seed: int = 0  # decides its ease and its draws of accepted tokens
     cached_tokens: int = 0  # taken to be in any engine's cache, where it has no `prefixes`
+
+    def ease(self, assumptions: Assumptions) -> float:
+        return (self.seed % 3 - 1) * assumptions.request_spread
 
 
 @dataclass(slots=True, eq=False)

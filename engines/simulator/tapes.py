@@ -52,11 +52,15 @@ class Tape:
         return tally
 
 
+def eased(drafting: Drafting, ease: float, health: float = 1.0) -> Drafting:
+    """For a request that is easier (`ease` > 0) or harder than most."""
+    shares = tuple(health * (p + ease * p * (1 - p)) for p in drafting.per_position)
+    return Drafting(drafting.share, shares)
+
+
 @lru_cache(maxsize=512)
 def tape(drafting: Drafting, ease: float, health: float) -> Tape:
-    """A tape for a request that is easier (`ease` > 0) or harder than most."""
-    shares = tuple(health * (p + ease * p * (1 - p)) for p in drafting.per_position)
-    return Tape(Drafting(drafting.share, shares))
+    return Tape(eased(drafting, ease, health))
 
 
 def to_acceptance(tally: Tally, positions: int) -> Acceptance:
