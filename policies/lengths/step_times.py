@@ -30,6 +30,7 @@ _FIRST_NOISE = 0.05  # of a step's log time, until it is measured
 _LEAST_NOISE = 0.005
 _DRIFT = 0.05  # the variance of the machine's speed from step to step, as a share of the noise's
 _SURPRISE = 3.0  # standard deviations
+_WILD = log(3)  # more than one graph's stair or a shared host explains
 
 # After a cell's value for each length come these, counted from the end.
 _LEVEL, _BATCH, _CONTEXT, _PREFILL, _MIXED, _MIXED_SLOPE = range(-6, 0)
@@ -156,6 +157,8 @@ class StepTimeTable:
             cell.covariance[_LEVEL][_LEVEL] += error * error
             cell.covariance[blend[0][0]][blend[0][0]] += error * error
             variance, self._surprise = cell.variance(blend) + noise, 0.0
+            if abs(error) > _WILD:
+                cell.tried.clear()  # other lengths may have been timed while the engine was stuck
         elif excess > _SURPRISE**2:
             variance, self._surprise = variance * excess, error
         else:

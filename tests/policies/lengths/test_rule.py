@@ -4,7 +4,7 @@ from random import Random
 from statistics import fmean, mode
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from policies.lengths.control import LengthControl
@@ -173,8 +173,9 @@ steps = st.tuples(
 )
 
 
-@settings(max_examples=25, phases=[Phase.generate])
+@settings(max_examples=25, phases=[Phase.explicit, Phase.generate], derandomize=True)
 @given(st.lists(steps, max_size=8))
+@example([(0.057, 11, 0, 0, 96562, 2), (0.897, 7, 0, 0, 24719, 21), (50.1, 8, 0.16, 0, 77, 5)])
 def test_no_run_of_odd_steps_breaks_it_or_misleads_it_for_long(odd):
     engine = ToyEngine(dense, batch=8)
     control, verified = engine.control, 0
