@@ -42,6 +42,7 @@ class Access:
         self._admin = _digest(auth.admin_key.get_secret_value()) if auth.admin_key else None
         self._loopback = is_loopback(config.server.host)
         self._hosts = {"localhost", *(host.lower() for host in config.server.allowed_hosts)}
+        self.origins = frozenset(config.server.allowed_origins)
 
     @property
     def exposed(self) -> bool:

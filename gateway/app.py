@@ -12,11 +12,15 @@ from starlette.types import Receive, Scope, Send
 
 from engines.wire.dialects import DIALECTS, STORED
 from gateway.admin import admin_routes, describe
+from gateway.connections import add_headers
+from gateway.cors import cors_headers
 from gateway.errors import ApiError
 from gateway.monitoring.dashboard.routes import page_routes
 from gateway.monitoring.metrics import metrics_routes
 from gateway.relay import stored
+from gateway.relay.aliases import Aliases
 from gateway.relay.bodies import HungUp, read_small, replay
+from gateway.relay.calls import headers_of
 from gateway.relay.intake import unknown_model
 from gateway.service import Gateway
 
@@ -30,7 +34,9 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, method = scope["path"], scope["method"]
-        if method == "POST" and (dialect := DIALECTS.get(path)):
+        if self._access.origins and self._lets_page_in(scope, send) and method == "OPTIONS":
+            await Response(status_code=204)(scope, receive, send)
+        elif (dialect := DIALECTS.get(path)) and method == dialect.method:
             self._monitoring.begin(scope, dialect)
             await self._relay.handle(scope, receive, send, dialect)
         elif method in stored.ROUTES and stored.ROUTES[method].fullmatch(path):
@@ -41,6 +47,13 @@ class App:
                 await self._admin(Request(scope, receive), send)
         else:
             await self._api(scope, receive, send)
+
+    def _lets_page_in(self, scope: Scope, send: Send) -> bool:
+        if scope["path"] not in DIALECTS and not scope["path"].startswith("/v1/"):
+            return False
+        headers = cors_headers(self._access.origins, scope["method"], headers_of(scope))
+        add_headers(send, headers)
+        return bool(headers)
 
     async def _admin(self, request: Request, send: Send) -> None:
         """FastAPI would read a body of any size, and before it checks the key."""
@@ -75,20 +88,28 @@ def _build_api(gateway: Gateway) -> FastAPI:
             raise ApiError(503, "no_engine", "No engine is up.", retry_after=5)
         return {"status": "ready"}
 
-    def cards(request: Request) -> dict[str, dict[str, Any]]:
-        key, serving = gateway.access.client(request.headers), gateway.fleet.serving
-        return {name: each.card for name, each in serving.items() if not key or key.may_use(name)}
+    async def cards(request: Request) -> dict[str, dict[str, Any]]:
+        key, fleet = gateway.access.client(request.headers), gateway.fleet
+        await fleet.ask_for_models()
+        served = {
+            name: each.card for name, each in fleet.serving.items() if not key or key.may_use(name)
+        }
+        return served | {
+            alias: served[model] | {"id": alias}
+            for alias, model in fleet.aliases.items()
+            if model in served and alias not in fleet.serving and not alias.endswith("*")
+        }
 
     @api.get("/v1/models")
     async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": list(cards(request).values())})
+        return JSONResponse({"object": "list", "data": list((await cards(request)).values())})
 
     @api.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        known = cards(request)
-        if name not in known:
+        known, fleet = await cards(request), gateway.fleet
+        if not (card := known.get(Aliases(fleet.aliases, fleet.serving).resolve(name))):
             raise unknown_model(name, known)
-        return JSONResponse(known[name])
+        return JSONResponse(card | {"id": name})
 
     return api
 
@@ -102,6 +123,6 @@ async def _error_reply(request: Request, error: Exception) -> Response:
         error = ApiError(405, "wrong_method", f"{path[:200]} does not take {request.method}.")
     elif not isinstance(error, ApiError):
         error = ApiError(404, "unknown_route", f"This gateway has no route {path[:200]}.")
-    reply = Response(error.body, error.status)
+    reply = Response(error.body(path), error.status)
     reply.raw_headers += error.headers
     return reply

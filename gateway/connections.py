@@ -130,6 +130,12 @@ async def send_whole(
     cycle.on_response()
 
 
+def add_headers(send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+    """Put these on whatever reply the request gets."""
+    cycle = cast(RequestResponseCycle, cast(MethodType, send).__self__)
+    cycle.default_headers = cycle.default_headers + headers
+
+
 class ClientConnection(HttpToolsProtocol):
     """uvicorn's protocol, with limits on headers, on silence and on its share of the loop.
 
@@ -208,7 +214,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def _refuse(self, error: ApiError) -> None:
         if not (self.cycle and self.cycle.response_started and not self.cycle.response_complete):
-            body = error.body
+            body = error.body()
             head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
             self.transport.write(
                 STATUS_LINE[error.status] + head + b"connection: close\r\n\r\n" + body

@@ -13,7 +13,7 @@ class UsageError(Exception):
 
 
 class ApiError(Exception):
-    """A request that the gateway answers itself, in the shape of an OpenAI error."""
+    """A request that the gateway answers itself with an error."""
 
     def __init__(
         self,
@@ -48,12 +48,17 @@ class ApiError(Exception):
             headers.append((b"www-authenticate", b"Bearer"))
         return headers
 
-    @property
-    def body(self) -> bytes:
+    def body(self, path: str = "") -> bytes:
+        """In Anthropic's shape on its routes, and in OpenAI's on all others."""
         # The message may quote a client's text, lone surrogates and all.
         message = str(self).encode(errors="backslashreplace").decode()
         error = {"message": message, "type": self.kind, "param": self.param, "code": self.code}
+        if path.startswith("/v1/messages"):
+            usual = "api_error" if self.status >= 500 else self.kind
+            error["type"] = _ANTHROPIC_KINDS.get(self.status, usual)
+            return msgspec.json.encode({"type": "error", "error": error})
         return msgspec.json.encode({"error": error})
 
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}

@@ -18,6 +18,7 @@ MAX_PREFIXES = 32
 _BYTES_PER_TOKEN = 4  # the usual figure for English
 _MEDIA_BYTES = 1024  # an image or a sound counts as 256 tokens, the least that models spend on one
 _MEDIA_KEYS = ("image_url", "source", "input_audio", "audio_url", "video_url")
+_ANSWER_TYPES = ("function_call", "custom_tool_call", "reasoning")  # of /v1/responses
 _SAMPLE = 96  # characters hashed from each of the start, the body and the end of a long text
 _HEAD = 2  # leading messages, always hashed: the system prompt and the first question
 _TURNS = 3  # earlier ends of the conversation that are hashed
@@ -144,7 +145,7 @@ def _turn_ends(messages: list[Any]) -> list[int]:
 
 def _is_answer(message: Any) -> bool:
     return type(message) is dict and (
-        message.get("role") == "assistant" or message.get("type") in ("function_call", "reasoning")
+        message.get("role") == "assistant" or message.get("type") in _ANSWER_TYPES
     )
 
 

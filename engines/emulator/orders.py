@@ -1,5 +1,6 @@
 """Reads a request, and refuses it where vLLM would."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 from zlib import crc32
@@ -7,6 +8,7 @@ from zlib import crc32
 import msgspec
 
 from engines.emulator.options import Options
+from engines.emulator.translations import Fields
 from engines.simulator.cache import Prefixes
 from policies.requests import CHAT, TOOL_USE, Label, Traits, canonical_name
 
@@ -28,6 +30,8 @@ class ApiRefusal(Exception):
     ) -> None:
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+        kind = "not_found_error" if status == 404 else "invalid_request_error"
+        self.anthropic = {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class Truth(msgspec.Struct):
@@ -123,9 +127,15 @@ def token_id(text: bytes) -> int:
 _decoder = msgspec.json.Decoder(Order, strict=False)
 
 
-def read_order(body: bytes, options: Options) -> Order:
+def read_order(
+    body: bytes, options: Options, translate: Callable[[Fields], Fields] | None = None
+) -> Order:
     try:
-        order = _decoder.decode(body)
+        if translate:
+            fields = translate(msgspec.json.decode(body, type=Fields))
+            order = msgspec.convert(fields, Order, strict=False)
+        else:
+            order = _decoder.decode(body)
     except (ValueError, RecursionError) as error:
         field = str(error).partition("at `$.")[2].rstrip("`")
         raise _invalid(str(error), field) from None

@@ -55,6 +55,10 @@ class ReplyWriter:
         unused = {"kv_transfer_params": None, "ec_transfer_params": None}
         return fields | unused | {"metrics": self._metrics(choices)}
 
+    def opening(self) -> bytes:
+        """The events that come before the engine has begun."""
+        return b""
+
     def piece(self, choice: PendingChoice, start: int, end: int) -> bytes:
         """The events for one step's tokens."""
         tokens = choice.answer.tokens
@@ -166,11 +170,11 @@ class ReplyWriter:
         counted = speculates and not choice.answer.stop_string
         if len(choices) > 1 or not (options.timings or counted):
             return None
-        timings = _timings(choice, options.time_scale)
+        times = timings(choice, options.time_scale)
         if not options.timings:
-            timings = dict.fromkeys(timings)
+            times = dict.fromkeys(times)
         acceptance = _acceptance(choice.sequence.acceptance) if counted else None
-        return timings | {"speculative_decoding": acceptance}
+        return times | {"speculative_decoding": acceptance}
 
 
 def _call(function: Fields) -> Fields:
@@ -181,7 +185,7 @@ def _counts(prompt: int, made: int) -> Fields:
     return {"prompt_tokens": prompt, "total_tokens": prompt + made, "completion_tokens": made}
 
 
-def _timings(choice: PendingChoice, time_scale: float) -> Fields:
+def timings(choice: PendingChoice, time_scale: float) -> Fields:
     sequence = choice.sequence
     assert sequence.scheduled is not None and sequence.first_token and sequence.finished
     moments = (sequence.arrived, sequence.scheduled, sequence.first_token, sequence.finished)

@@ -13,23 +13,30 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from engines.emulator.agent_replies import MessageWriter, ResponseWriter
 from engines.emulator.answers import compose
 from engines.emulator.metrics import MetricsPage
 from engines.emulator.options import VLLM_VERSION, Options
 from engines.emulator.orders import ApiRefusal, read_order, read_prompts
 from engines.emulator.pacer import Delivery, Pacer
 from engines.emulator.replies import DONE, ReplyWriter, event, models_page
+from engines.emulator.translations import from_messages, from_responses
 from engines.plugin import protocol
 from engines.simulator.live import LiveEngine, start_engine
 from engines.simulator.sequences import Job
 from policies.lengths.control import fixed_status
+from policies.requests import MAX_TOKENS
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
+_TRANSLATIONS = {_MESSAGES: from_messages, _RESPONSES: from_responses}
 _EVENTS = b"text/event-stream; charset=utf-8"
 _NOT_WITH_SPECULATION = (
     "The min_p and logit_bias sampling parameters are not yet supported with speculative decoding."
 )
 _BACKLOG = 4096
+
+Writer = ReplyWriter | MessageWriter | ResponseWriter
 
 
 class InjectedFaults(msgspec.Struct, forbid_unknown_fields=True):
@@ -71,15 +78,20 @@ class Emulator:
                 await _respond(send, reply, code)
             elif scope["method"] != "POST":
                 await self._show(path, send)
-            elif path in (_CHAT, _COMPLETIONS):
+            elif path in (_CHAT, _COMPLETIONS, _MESSAGES, _RESPONSES):
                 request_id = headers.get(b"x-request-id", b"").decode("latin-1")
-                await self._generate(path == _CHAT, request_id, receive, send)
+                await self._generate(path, request_id, receive, send)
+            elif path == f"{_MESSAGES}/count_tokens":
+                order = read_order(await _read(receive), self.options, from_messages)
+                (prompt,) = read_prompts(order, chat=True, context=MAX_TOKENS)
+                await _respond(send, {"input_tokens": prompt.tokens})
             elif path == "/emulator":
                 await _respond(send, self._inject(await _read(receive)))
             else:
                 await _respond(send, {"detail": "Not Found"}, 404)
         except ApiRefusal as refusal:
-            await _respond(send, refusal.body, refusal.status)
+            error = refusal.anthropic if path.startswith(_MESSAGES) else refusal.body
+            await _respond(send, error, refusal.status)
 
     async def _show(self, path: str, send: Send) -> None:
         if path == "/health":
@@ -107,10 +119,10 @@ class Emulator:
         self.simulated.health, self.simulated.slowdown = faults.health, faults.slowdown
         return faults
 
-    async def _generate(self, chat: bool, request_id: str, receive: Receive, send: Send) -> None:
+    async def _generate(self, path: str, request_id: str, receive: Receive, send: Send) -> None:
         options = self.options
-        order = read_order(await _read(receive), options)
-        prompts = read_prompts(order, chat, options.context)
+        order = read_order(await _read(receive), options, _TRANSLATIONS.get(path))
+        prompts = read_prompts(order, path != _COMPLETIONS, options.context)
         if options.setting.speculates and order.forbids_speculation:
             refusal = ApiRefusal(_NOT_WITH_SPECULATION)
             if not order.stream:
@@ -123,7 +135,13 @@ class Emulator:
                 answer = compose(order, prompt, index, options.context)
                 sizes = prompt.tokens, len(answer.tokens)
                 jobs.append((Job(order.label, *sizes, prompt.prefixes, answer.seed), answer))
-        reply = ReplyWriter(options, order, prompts, chat, request_id)
+        reply: Writer
+        if path == _MESSAGES:
+            reply = MessageWriter(options, prompts[0], request_id)
+        elif path == _RESPONSES:
+            reply = ResponseWriter(options, order, prompts[0])
+        else:
+            reply = ReplyWriter(options, order, prompts, path == _CHAT, request_id)
         delivery = Delivery(bool(order.stream))
         self._pacer.submit(delivery, jobs, protocol.hints(order.vllm_xargs))
         watch = asyncio.create_task(_watch(delivery, receive))
@@ -136,15 +154,17 @@ class Emulator:
                 self._page.count(choice.sequence)
 
 
-async def _answer(delivery: Delivery, reply: ReplyWriter, send: Send) -> None:
+async def _answer(delivery: Delivery, reply: Writer, send: Send) -> None:
     await delivery.changed.wait()
     if not delivery.abandoned:
         await _respond(send, reply.whole(delivery.choices))
 
 
-async def _stream(delivery: Delivery, reply: ReplyWriter, send: Send) -> None:
+async def _stream(delivery: Delivery, reply: Writer, send: Send) -> None:
     headers = [(b"content-type", _EVENTS)]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
+    if opening := reply.opening():
+        await send({"type": "http.response.body", "body": opening, "more_body": True})
     more = True
     while more:
         await delivery.changed.wait()

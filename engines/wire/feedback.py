@@ -91,7 +91,11 @@ class Feedback(msgspec.Struct, gc=False):
         inner = event.response or event.message
         inner = inner if isinstance(inner, dict) else {}
         self.id = self.id or inner.get("id")
-        self.metrics = event.metrics or self.metrics
+        self.metrics = event.metrics or inner.get("metrics") or self.metrics
+        if event.type == "response.function_call_arguments.done":
+            self.stop_reason = "tool_use"
+        elif event.type == "message_delta":
+            self.stop_reason = _field(event.delta, "stop_reason")
         if isinstance(usage := event.usage or inner.get("usage"), dict):
             self.usage = (self.usage or {}) | usage
 

@@ -23,6 +23,7 @@ from policies.requests import Scrape
 PROBE_TIMEOUT = 5.0  # seconds
 SCRAPE_TIMEOUT = 30.0  # seconds; a probe waits for the first of them, and then goes on without
 MODELS_INTERVAL = 10.0  # seconds between looks at /v1/models, where LoRA adapters come and go
+RELIST_TIMEOUT = 1.0  # seconds; a client waits for this look
 SLOWEST_PREFILL = 500  # tokens a second; a long prompt extends the wait before a stall
 BLIND_STALLS = 20  # stall timeouts for which unstreamed requests wait where no counters tell
 STALLED = "it answers /health but makes no tokens"
@@ -94,6 +95,11 @@ class Monitor:
         self._wake.set()
         if at_models:
             self._listed_at = 0.0
+
+    async def relist(self) -> None:
+        """Read /v1/models now. A failure is left for the next probe to find."""
+        with contextlib.suppress(EngineError):
+            await self._list_models(RELIST_TIMEOUT)
 
     def expect_restart(self) -> None:
         """Another process has taken its place."""

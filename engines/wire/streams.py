@@ -33,6 +33,7 @@ _FINISHED = re.compile(rb'"finish_reason": ?"')
 class EventStream:
     def __init__(self, dialect: Dialect, hide_usage: bool = False) -> None:
         self.events = 0  # that carried output
+        self.frames = 0  # of those, the ones that only open or close a part of the answer
         self.ended = False  # the dialect's last event was seen
         self.error: dict[str, Any] | None = None  # the first error event
         self.feedback = Feedback()
@@ -99,6 +100,8 @@ class EventStream:
             self.error = self.error or error
             return event
         self.feedback.absorb(feedback)
+        if type(feedback.type) is str:
+            self.frames += self._dialect.frames.get(feedback.type, 0)
         if self._dialect.generates and feedback.is_aborted(data):
             # SDKs would take it for the end of a whole answer.
             self.error = self.error or {"message": ABORTED, "code": "stream_cut"}

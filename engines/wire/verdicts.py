@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from engines.wire.dialects import CHAT, COMPLETIONS, EMBEDDINGS, STORED, Dialect
+from engines.wire.dialects import CHAT, COMPLETIONS, STORED, Dialect
 from engines.wire.feedback import Feedback
 
 
@@ -34,15 +34,18 @@ _STATUS_OF_TYPE = {
 }
 
 
-def judge_reply(dialect: Dialect, status: int, content_type: bytes, feedback: Feedback) -> Verdict:
+def judge_reply(
+    dialect: Dialect, status: int, content_type: bytes, feedback: Feedback, body: bytes = b""
+) -> Verdict:
     """The kind of a reply that is not a stream."""
     error = feedback.failure
     if error and status == 200 and dialect is not STORED:  # which may be of a failed response
         return judge_error(error)
     if status == 200:
-        # Embeddings can be asked for as raw bytes.
-        is_answer = _is_answer(dialect, feedback) or (
-            dialect is EMBEDDINGS and b"octet-stream" in content_type
+        is_answer = (
+            _is_answer(dialect, feedback)
+            or (dialect.answer and dialect.answer in body)
+            or (not dialect.generates and b"octet-stream" in content_type)  # embeddings as bytes
         )
         return Verdict.SERVED if is_answer else Verdict.BROKEN
     if status == 429:

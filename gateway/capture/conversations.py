@@ -49,6 +49,8 @@ def digest(data: bytes) -> bytes:
 
 def _turns(request: Mapping[str, Any]) -> list[Any]:
     messages, prompt = request.get("messages"), request.get("prompt")
+    if messages is None and prompt is None:  # /v1/responses
+        messages = prompt = request.get("input")
     if isinstance(messages, list):
         asked = [each for each in messages if isinstance(each, dict) and each.get("role") == "user"]
         return [each.get("content") for each in asked] or [messages]

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from engines.wire.dialects import CHAT, COMPLETIONS
+from engines.wire.dialects import CHAT, COMPLETIONS, RESPONSES
 from gateway.capture.files import Files, SteadyClock
 from gateway.capture.records import VERSION, Record
 from gateway.config import Config
@@ -21,7 +21,7 @@ from gateway.pool.fleet import Fleet
 from gateway.relay.bodies import edit_body
 from gateway.relay.calls import Call, Result
 from gateway.relay.decoding import Decoder
-from gateway.relay.taps import ASK, Tap, can_tap
+from gateway.relay.taps import ASK, ASK_RESPONSES, ResponsesTap, Tap, can_tap
 from policies.requests import Outcome, Request
 from policies.settings import Setting
 
@@ -34,10 +34,11 @@ PAUSE = 10.0  # seconds without capture after a failure
 _IDLE_INTERVAL = 2.0  # seconds between looks for expired files, when there is nothing to write
 _LAST_WRITE = 5.0  # seconds that a stopping gateway waits for the disk
 _CONSENT = ("on", "true", "yes", "1")  # any other value opts out, so a misspelling is safe
+_TAPS = {CHAT: (ASK, Tap), COMPLETIONS: (ASK, Tap), RESPONSES: (ASK_RESPONSES, ResponsesTap)}
 # These say who asked, or how the reply travels. A replay needs neither.
 _NOT_KEPT = {
     *("user", "metadata", "safety_identifier", "prompt_cache_key", "cache_salt", "request_id"),
-    *("stream", "stream_options", ASK),
+    *("stream", "stream_options", ASK, ASK_RESPONSES, "client_metadata"),
 }
 
 
@@ -136,14 +137,17 @@ class Recorder:
         consents = call.headers.get(OPT_OUT, "on").strip().lower() in _CONSENT
         if not consents or (call.key and call.key.name in self._private_keys):
             return "opted_out"
-        if call.dialect not in (CHAT, COMPLETIONS) or sum(map(len, call.body)) > MAX_BODY:
+        if call.dialect not in _TAPS or sum(map(len, call.body)) > MAX_BODY:
             return "unsupported"
-        reason, asked = await self._decoder.run(call.body, _fitness)
+        ask, tap = _TAPS[call.dialect]
+        # Codex CLI sends `store: false` always, as it keeps the conversation itself.
+        insists = call.dialect is RESPONSES and OPT_OUT in call.headers
+        reason, asked = await self._decoder.run(call.body, _fitness, ask, insists)
         if reason:
             return reason
         if not asked:
-            call.body = edit_body(call.body, {ASK: True}) or call.body
-        call.tap = Tap(call.body, hide=not asked)
+            call.body = edit_body(call.body, {ask: True}) or call.body
+        call.tap = tap(call.body, hide=not asked)
         return None
 
     async def _flush(self, thread: ThreadPoolExecutor) -> None:
@@ -174,15 +178,15 @@ class Recorder:
         self._warn("capture", problem and f"Capture has stopped: {problem}. {advice}")
 
 
-def _fitness(body: bytes) -> tuple[str | None, bool]:
+def _fitness(body: bytes, ask: str, insists: bool) -> tuple[str | None, bool]:
     """The reason not to capture a request, if any, and whether it asks for the ids itself."""
     try:
         fields = msgspec.json.decode(body)
     except ValueError:  # it has a byte order mark, NaN or a lone surrogate
         return "unsupported", False
-    if fields.get("store") is False:  # OpenAI's way to say it
+    if fields.get("store") is False and not insists:  # OpenAI's way to say it
         return "opted_out", False
-    return None if can_tap(fields) else "unsupported", bool(fields.get(ASK))
+    return None if can_tap(fields, ask) else "unsupported", bool(fields.get(ask))
 
 
 def _write(files: Files, batch: list[_Finished], clock: SteadyClock) -> Counter[str]:

@@ -164,7 +164,7 @@ class Export:
             for is_held_out in held_out:
                 sample, prompt = spool.readline(), spool.readline()
                 lines = {dataset.EVAL if is_held_out else dataset.TRAIN: sample}
-                if not _repeats(prompt, asked):
+                if prompt.strip() and not _repeats(prompt, asked):
                     lines |= {dataset.EVAL_PROMPTS: prompt} if is_held_out else {}
                     lines |= {"prompts": prompt} if self.prompts else {}
                 for name, line in lines.items():
@@ -186,6 +186,8 @@ def _held_out(trails: list[Trail]) -> list[bool]:
 
 
 def _prompt_line(record: Record) -> bytes:
+    if "messages" not in record.request and "prompt" not in record.request:
+        return b"\n"  # it came by /v1/responses, which the sweep does not replay
     return msgspec.json.encode({"workload": record.workload, "request": record.request}) + b"\n"
 
 

@@ -16,6 +16,7 @@ from gateway.config import Config
 from gateway.config.document import Document, shown
 from gateway.config.loading import Key, dotted
 from gateway.errors import UsageError
+from policies.routing.balancing import Rule
 
 log = logging.getLogger("draftgate")
 
@@ -103,20 +104,38 @@ def _of_candidates(config: Config, online: bool) -> Iterator[tuple[Key, Finding]
 
 
 def _of_rules(config: Config) -> Iterator[tuple[Key, Finding]]:
-    """Find each rule that allows none of the engines of a model that it applies to."""
-    served = {launch.name: launch.served_models for launch in config.launches}
-    models = dict.fromkeys(model for names in served.values() for model in names)
-    for index, rule in enumerate(each.rule for each in config.routing.rules):
-        allowed = [engine.name for engine in config.engines if rule.admits(engine.name)]
-        for model in models:
-            applies = not rule.models or model in rule.models
-            # An attached engine may serve any model.
-            if applies and all(name in served and model not in served[name] for name in allowed):
-                message = (
-                    f"it allows no engine of {model}, so the requests that it matches get a 503; "
-                    "allow one, or limit the rule with `models`"
-                )
-                yield ("routing", "rules", index), Finding(WARNING, "", (), message)
+    for index, each in enumerate(config.routing.rules):
+        for message in _strandings(config, each.rule):
+            yield ("routing", "rules", index), Finding(WARNING, "", (), message)
+
+
+def _strandings(config: Config, rule: Rule) -> list[str]:
+    """How a rule leaves a model no engine, or may: an attached engine can serve any model."""
+    served = {launch.name: set(launch.served_models) for launch in config.launches}
+    allowed = [engine.name for engine in config.engines if rule.admits(engine.name)]
+    covered = {model for name in allowed for model in served.get(name, ())}
+    own = [key.models for key in config.auth.api_keys if key.name in rule.keys]
+    only = rule.models or ([model for models in own for model in models] if all(own) else [])
+    if served.keys() >= set(allowed):
+        models = {model for names in served.values() for model in names} - covered
+        if stranded := sorted(models.intersection(only or models)):
+            return [
+                f"it allows no engine of {model}, so the requests that it matches get a 503; "
+                "allow one, or limit the rule with `models`"
+                for model in stranded
+            ]
+    others = [
+        engine.name
+        for engine in config.engines
+        if engine.name not in allowed
+        and not (engine.name in served and served[engine.name] <= covered)
+    ]
+    if not rule.pin or only or not others:
+        return []
+    return [
+        "it pins requests for every model, so those for a model that only "
+        f"{' or '.join(others[:3])} serves get a 503; limit the rule with `models`"
+    ]
 
 
 def _describe(key: Key, finding: Finding, document: Document | None) -> str:

@@ -76,6 +76,6 @@ class Reloader:
             return
         self._config = config
         waiting = server != new.server or old.state != new.state
-        message = "Changes to `state`, and to `server` but for `allowed_hosts`, need a restart."
+        message = "Changes to `state`, and to `server` but for `allowed_*`, need a restart."
         self._warn("policy", message if waiting else None)
         log.info("the policy file was applied")

@@ -13,6 +13,9 @@ from policies.routing.balancing import Rule
 from policies.routing.router import DEFAULT_EXPLORATION
 
 Policy = Annotated[Literal["adaptive", "least_load", "round_robin", "static"], Spelled]
+_ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+
+MAX_ALIASES = 256
 
 
 class RuleConfig(Section):
@@ -40,6 +43,16 @@ class RoutingConfig(Section):
     exploration: Annotated[float, Field(ge=0, le=0.5)] = DEFAULT_EXPLORATION
     rules: Many[RuleConfig] = ()
     weights: dict[Workload, dict[str, NonNegativeFloat]] = {}
+    aliases: Annotated[dict[_ModelName, _ModelName], Field(max_length=MAX_ALIASES)] = {}
+
+    @model_validator(mode="after")
+    def _aliases_lead_to_models(self) -> Self:
+        for alias, model in self.aliases.items():
+            if "*" in alias[:-1]:
+                raise Mistake("`*` may stand only at the end, like `claude-*`", "aliases", alias)
+            if model != alias and model in self.aliases:
+                raise Mistake("it leads to another alias; name a served model", "aliases", alias)
+        return self
 
     @model_validator(mode="after")
     def _static_has_weights(self) -> Self:

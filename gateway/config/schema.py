@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     ByteSize,
     Field,
     NonNegativeInt,
@@ -36,12 +38,21 @@ VERSION = 1
 MAX_ENGINES = 1024
 
 
+def _origin(text: str) -> str:
+    """As a browser spells it."""
+    origin = text.strip().lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+        raise ValueError("write it like https://chat.example.com, with no path, or as '*'")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
 class ServerConfig(Section):
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     workers: Annotated[int, Field(ge=1, le=64)] = 1
     drain_timeout: Seconds = 25  # within the 30 s that Kubernetes allows by default
     allowed_hosts: Many[str] = ()
+    allowed_origins: Many[Annotated[str, AfterValidator(_origin)]] = ()
 
 
 class LimitsConfig(Section):
@@ -124,6 +135,9 @@ class Config(BaseSettings):
         engines = [engine.name for engine in self.engines]
         keys = [key.name for key in self.auth.api_keys]
         workloads = self.classifier.names
+        if self.server.allowed_origins and not keys:
+            message = "pages are let in only with a key; add one under `auth.api_keys`"
+            raise Mistake(message, "server", "allowed_origins")
         for index, rule in enumerate(self.routing.rules):
             at = ("routing", "rules", index)
             _require_known(rule.pin, engines, "engine", *at, "pin")

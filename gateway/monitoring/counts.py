@@ -121,8 +121,7 @@ class Tally:
 
 def first_token_time(call: Call) -> float | None:
     """Seconds from a call's arrival to its first token, where its stream or its engine shows it."""
-    # The other APIs open a stream with events that come before any token.
-    if call.streamed and call.answered and call.dialect.usage_on_request:
+    if call.streamed and call.answered and call.dialect.generates:
         return call.answered - call.started
     if call.outcome and call.outcome.decode_time:
         return max(call.ended - call.started - call.outcome.decode_time, 0.0)

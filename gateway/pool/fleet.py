@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +17,7 @@ from policies.routing.balancing import Rule
 from policies.routing.router import Router
 
 UNLIMITED = 1 << 62  # the context of an engine that doesn't state one
+_RELIST_PAUSE = 0.1  # seconds between the looks at /v1/models that clients can cause
 
 
 @dataclass(slots=True)
@@ -37,6 +39,9 @@ class Fleet:
         self.drained: set[str] = set()  # names; kept while the engine is out of the pool
         self.on_change: list[Callable[[], object]] = []
         self.rules: list[Rule] = []
+        self.aliases: dict[str, str] = {}
+        self._relisting = asyncio.Lock()
+        self._relisted_at = 0.0  # when the engines were last asked
         self._router = router
         self._warn = warn
         self._watches: dict[Upstream, asyncio.Task[None]] = {}  # also of those that are leaving
@@ -73,6 +78,7 @@ class Fleet:
             upstream.monitor.stall_timeout = config.limits.stall_timeout
         self.upstreams = {name: self.upstreams[name] for name in wanted}
         self._configure_router(config.routing)
+        self.aliases = config.routing.aliases
         self.refresh()
 
     def drain(self, name: str, drained: bool = True) -> None:
@@ -101,6 +107,16 @@ class Fleet:
         }
         for listener in self.on_change:
             listener()
+
+    async def ask_for_models(self) -> None:
+        """Return with lists that were read after this call. Callers share one look."""
+        asked = time.monotonic()
+        async with self._relisting:
+            if self._relisted_at < asked:
+                await asyncio.sleep(max(self._relisted_at + _RELIST_PAUSE - time.monotonic(), 0))
+                self._relisted_at = time.monotonic()
+                up = [each for each in self.upstreams.values() if not each.problem]
+                await asyncio.gather(*(each.monitor.relist() for each in up))
 
     async def first_look(self, timeout: float = 2.0) -> None:
         """Wait briefly for attached engines to answer, so that the first request finds them."""

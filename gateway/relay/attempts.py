@@ -111,7 +111,8 @@ class Attempt:
         if call.tap:
             body = call.tap.whole(body)
         feedback = decode(body)
-        verdict = judge_reply(call.dialect, reply.status, reply.header(b"content-type"), feedback)
+        kind = reply.header(b"content-type")
+        verdict = judge_reply(call.dialect, reply.status, kind, feedback, body)
         if verdict is Verdict.SERVED:
             if call.dialect.generates and feedback.is_aborted(body):
                 raise EngineError("it gave the request up")
@@ -176,9 +177,10 @@ class Attempt:
                 self._upstream.note(judge_error(stream.error), "its stream ended in an error")
             return
         call.result = Result.OK
-        timed = call.dialect.usage_on_request and not reply.throttled
-        steps = stream.events - call.dialect.opening_events if call.steps_show else None
-        ttft = first_token - self._sent if timed else None
+        steps = None
+        if call.steps_show and stream.feedback.stop_reason != "tool_use":  # a parser merges those
+            steps = stream.events - stream.frames - call.dialect.opening_events
+        ttft = None if reply.throttled else first_token - self._sent
         self._credit(stream.feedback, stream.events, ttft, steps)
         if reply.throttled and self.outcome and self.outcome.decode_time is None:
             self.outcome = None  # its time is the reader's, not the engine's
@@ -191,7 +193,7 @@ class Attempt:
         assert request is not None
         self.reply_id = feedback.id
         upstream.note(Verdict.SERVED)
-        if call.dialect.prompt_field is None:
+        if not call.dialect.runs_model:
             return
         upstream.monitor.output += 1
         model = upstream.monitor.models.get(request.model)
@@ -205,8 +207,8 @@ class Attempt:
         if outcome := self.outcome:
             counted, output = outcome.prompt_tokens, outcome.output_tokens
         else:
-            counted = feedback.counts(prompt, most)[0]
-            output = min(guess, most) if call.dialect.generates else 0
+            counted, said, _ = feedback.counts(prompt, most * call.size.prompts)
+            output = said or (min(guess, most) if call.dialect.generates or call.streamed else 0)
         call.used_tokens = (counted or call.size.prompt_tokens) + output
 
     def _failure(

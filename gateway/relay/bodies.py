@@ -18,6 +18,7 @@ from starlette.types import Message, Receive
 from gateway.config.schema import LimitsConfig
 from gateway.connections import IDLE_TIMEOUT
 from gateway.errors import ApiError
+from gateway.relay.compression import Inflater
 
 UPLOAD_TIMEOUT = 300.0  # seconds
 PIECE = 256 << 10  # bytes that every piece but the last has at least
@@ -79,9 +80,9 @@ class Upload:
     ) -> Body:
         """`arrived`: the server holds all of it, so there is no wait to limit."""
         limit = self._limits.max_body_size
-        if headers.get("content-encoding", "identity").lower() not in ("identity", ""):
-            message = "Compressed bodies are not accepted. Send it without Content-Encoding."
-            raise ApiError(415, "compressed_body", message)
+        inflater = None
+        if (encoding := headers.get("content-encoding", "").lower()) not in ("", "identity"):
+            receive = inflater = Inflater(receive, encoding)
         if int(headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
         body, piece, size, more = [], bytearray(), 0, True
@@ -92,7 +93,7 @@ class Upload:
                 raise HungUp
             data, more = event["body"], event.get("more_body", False)
             size += len(data)
-            if size > limit:
+            if size > limit or (inflater and inflater.received > limit):
                 raise _too_large(limit)
             if size > UNCOUNTED:
                 await self._hold(size)

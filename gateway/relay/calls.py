@@ -25,7 +25,7 @@ _HOP_BY_HOP = {
 }
 _NOT_FOR_ENGINES = _HOP_BY_HOP | {
     *(b"authorization", b"proxy-authorization", b"x-api-key", b"api-key", b"cookie"),
-    *(b"host", b"origin", b"expect", b"accept-encoding"),
+    *(b"host", b"origin", b"expect", b"accept-encoding", b"content-encoding"),
 }
 _NOT_FOR_CLIENTS = _HOP_BY_HOP | {
     b"date",
@@ -123,7 +123,7 @@ class Call:
         """Tell the client, as a status if that is still possible and as a last event if not."""
         self.error_code = error.code
         if not self.status:
-            await self.reply(error.status, error.headers, error.body)
+            await self.reply(error.status, error.headers, error.body(self.dialect.path))
         elif self.streamed:
             self.result = Result.CUT
             event = self.dialect.error_event(error.code, str(error))

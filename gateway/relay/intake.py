@@ -2,13 +2,18 @@
 
 from collections.abc import Iterable
 
+from starlette.datastructures import QueryParams
+
 from engines.wire.lengths import XARGS, without_hints
 from gateway.errors import ApiError
 from gateway.pool.fleet import Fleet
+from gateway.relay.aliases import Aliases
 from gateway.relay.bodies import edit_body, set_field
 from gateway.relay.calls import Call
 from gateway.relay.decoding import Decoder
-from gateway.relay.summaries import Summarizer
+from gateway.relay.forms import BYTES_PER_TOKEN, Form
+from gateway.relay.sizes import Size
+from gateway.relay.summaries import BodySummary, Summarizer
 from policies.classifier import Classifier
 from policies.requests import Request
 
@@ -20,14 +25,20 @@ class Intake:
         self._decoder = decoder
 
     async def take_in(self, call: Call) -> None:
-        key = call.key.name if call.key else None
-        summary = await self._decoder.run(
-            call.body, self.summarizer.summarize, call.dialect.path, call.headers, key
-        )
+        key, dialect, fleet = call.key.name if call.key else None, call.dialect, self._fleet
+        aliases = Aliases(fleet.aliases, set(fleet.serving)) if fleet.aliases else None
+        if dialect.is_form or dialect.method == "GET":
+            summary = await self._without_json(call, aliases)
+        else:
+            summary = await self._decoder.run(
+                call.body, self.summarizer.summarize, dialect.path, call.headers, key, aliases
+            )
+        if summary.model and summary.model not in fleet.serving:
+            await fleet.ask_for_models()  # it may be an adapter that has just been loaded
         call.size = size = summary.size
         call.request = Request(
             call.id,
-            _model(call, summary.model, self._fleet),
+            _model(call, summary.model, fleet),
             summary.workload,
             summary.traits,
             -(-size.prompt_tokens // size.prompts),
@@ -40,10 +51,28 @@ class Intake:
         call.steps_show, call.follows = summary.steps_show, summary.follows
         if summary.edits and (edited := edit_body(call.body, summary.edits)):
             call.body, call.hide_usage = edited, True
+        if summary.renamed:
+            call.body = await set_field(call.body, "model", summary.model)
         call.xargs = xargs = summary.xargs
         if type(xargs) is dict and len(kept := without_hints(xargs)) < len(xargs):
             call.xargs = kept
             call.body = await set_field(call.body, XARGS, kept)
+
+    async def _without_json(self, call: Call, aliases: Aliases | None) -> BodySummary:
+        if call.dialect.is_form:
+            form = Form(call.body, call.headers)
+            named, size = await form.model(), Size(sum(map(len, call.body)) // BYTES_PER_TOKEN)
+            model = aliases.resolve(named) if aliases and named else named
+            if model and model != named:
+                call.body = form.with_model(model)
+            return BodySummary(model, size, None)
+        usable = [
+            name
+            for name, serving in self._fleet.serving.items()
+            if serving.upstreams and (not call.key or call.key.may_use(name))
+        ]
+        model = QueryParams(call.scope["query_string"]).get("model") or next(iter(usable), None)
+        return BodySummary(aliases.resolve(model) if aliases and model else model, Size(), None)
 
 
 def _model(call: Call, model: str | None, fleet: Fleet) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from engines.wire.dialects import DIALECTS, RESPONSES
 from engines.wire.lengths import XARGS
 from gateway.errors import ApiError
+from gateway.relay.aliases import Aliases
 from gateway.relay.decoding import parse_body
 from gateway.relay.sizes import Size, size_of
 from policies.classifier import Classifier, UnknownWorkload
@@ -19,7 +20,7 @@ from policies.requests import Traits
 class BodySummary(msgspec.Struct, gc=False):
     """All that the gateway needs of a decoded body."""
 
-    model: str | None  # as the client named it
+    model: str | None  # as the client named it, or as its alias stands for
     size: Size
     xargs: Any  # its `vllm_xargs`
     workload: str = ""
@@ -27,6 +28,7 @@ class BodySummary(msgspec.Struct, gc=False):
     edits: dict[str, Any] | None = None  # that make a stream end with its usage
     steps_show: bool = False
     follows: str | None = None
+    renamed: bool = False  # the client named an alias
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,25 +38,35 @@ class Summarizer:
     classifier: Classifier
 
     def summarize(
-        self, body: bytes, path: str, headers: Mapping[str, str], key: str | None
+        self,
+        body: bytes,
+        path: str,
+        headers: Mapping[str, str],
+        key: str | None,
+        aliases: Aliases | None,
     ) -> BodySummary:
         fields, dialect = parse_body(body), DIALECTS[path]
         model = name if type(name := fields.get("model")) is str else None
+        if aliases and model:
+            model = fields["model"] = aliases.resolve(model)
+        renamed = model is not None and model != name
         size = size_of(fields, dialect, len(body))
         xargs = fields.get(XARGS)
         if not dialect.generates:
-            return BodySummary(model, size, xargs)
+            return BodySummary(model, size, xargs, renamed=renamed)
         try:
             label = self.classifier.classify(fields, headers=headers, key=key)
         except UnknownWorkload as error:
             raise ApiError(400, "unknown_workload", str(error), param=HEADER) from None
-        summary = BodySummary(model, size, xargs, label.workload, label.traits)
+        summary = BodySummary(model, size, xargs, label.workload, label.traits, renamed=renamed)
         if dialect.usage_on_request and fields.get("stream"):
             # Tool parsers and stop strings hold text back, which merges steps into one event.
             summary.steps_show = not any(map(fields.get, ("stop", "tools", "functions", "echo")))
             summary.edits = usage_request(fields)
-        elif dialect is RESPONSES and type(previous := fields.get("previous_response_id")) is str:
-            summary.follows = previous
+        elif dialect.frames:  # here the stream shows whether a tool was called
+            summary.steps_show = not (fields.get("stop") or fields.get("stop_sequences"))
+            if dialect is RESPONSES and type(previous := fields.get("previous_response_id")) is str:
+                summary.follows = previous
         return summary
 
 

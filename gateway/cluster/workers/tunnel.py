@@ -46,7 +46,7 @@ class Tunnel:
         except ApiError as error:
             return [
                 {"type": "http.response.start", "status": error.status, "headers": error.headers},
-                {"type": "http.response.body", "body": error.body},
+                {"type": "http.response.body", "body": error.body()},
             ]
         return reply
 

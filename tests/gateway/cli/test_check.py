@@ -313,3 +313,19 @@ def test_a_hub_that_never_answers_gives_a_note(hub_at, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         hub_at(silent.getsockname()[1])
         assert "'me/mine' was not checked: the hub" in remarks("--online")
+
+
+@pytest.mark.parametrize(
+    ("rule", "models", "warns"),
+    [
+        ({"keys": ["batch"], "pin": ["b"]}, [], True),
+        ({"keys": ["batch"], "pin": ["b"]}, [QWEN], False),
+        ({"keys": ["batch"], "models": [QWEN], "pin": ["b"]}, [], False),
+        ({"keys": ["batch"], "pin": ["a", "b"]}, [], False),
+    ],
+)
+def test_a_pin_for_every_model_of_attached_engines_is_a_warning(rule, models, warns):
+    attached = [{"url": f"http://127.0.0.1:{port}", "model": None, "gpus": []} for port in (1, 2)]
+    auth = {"api_keys": [{"name": "batch", "key": "secret", "models": models}]}
+    write(*attached, routing={"rules": [rule]}, auth=auth)
+    assert ("routing.rules[0]: it pins requests for every model" in remarks()) == warns

@@ -1,7 +1,6 @@
 """The engine gets the client's request, and the client gets the engine's reply."""
 
 import asyncio
-import gzip
 import json
 
 import pytest
@@ -172,7 +171,7 @@ async def test_a_hang_up_frees_the_engine(engine, serve, phase):
         (b'{"a":' + b"[" * 128 + b"]" * 128 + b"}", {}, 400, "too_deep"),
         (b"[" * 100_000, {}, 400, "too_deep"),
         (b" " * 200_001, {}, 413, "body_too_large"),
-        (gzip.compress(b"{}"), {"content-encoding": "gzip"}, 415, "compressed_body"),
+        (b"{}", {"content-encoding": "br"}, 415, "compressed_body"),
         (b'{"model": "\\ud800<b>"}', {}, 404, "model_not_found"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
