@@ -33,7 +33,8 @@ PAUSE = 10.0  # seconds without capture after a failure
 
 _IDLE_INTERVAL = 2.0  # seconds between looks for expired files, when there is nothing to write
 _LAST_WRITE = 5.0  # seconds that a stopping gateway waits for the disk
-_CONSENT = ("on", "true", "yes", "1")  # any other value opts out, so a misspelling is safe
+_ALWAYS = "always"  # overrules `store: false`, which Codex CLI sends with every request
+_CONSENT = ("on", "true", "yes", "1", _ALWAYS)  # any other value opts out, so a misspelling is safe
 _TAPS = {CHAT: (ASK, Tap), COMPLETIONS: (ASK, Tap), RESPONSES: (ASK_RESPONSES, ResponsesTap)}
 # These say who asked, or how the reply travels. A replay needs neither.
 _NOT_KEPT = {
@@ -134,15 +135,13 @@ class Recorder:
 
     async def _attach(self, call: Call) -> str | None:
         """Returns the reason, if the call gets no tap."""
-        consents = call.headers.get(OPT_OUT, "on").strip().lower() in _CONSENT
-        if not consents or (call.key and call.key.name in self._private_keys):
+        wish = call.headers.get(OPT_OUT, "on").strip().lower()
+        if wish not in _CONSENT or (call.key and call.key.name in self._private_keys):
             return "opted_out"
         if call.dialect not in _TAPS or sum(map(len, call.body)) > MAX_BODY:
             return "unsupported"
         ask, tap = _TAPS[call.dialect]
-        # Codex CLI sends `store: false` always, as it keeps the conversation itself.
-        insists = call.dialect is RESPONSES and OPT_OUT in call.headers
-        reason, asked = await self._decoder.run(call.body, _fitness, ask, insists)
+        reason, asked = await self._decoder.run(call.body, _fitness, ask, wish == _ALWAYS)
         if reason:
             return reason
         if not asked:

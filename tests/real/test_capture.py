@@ -90,6 +90,15 @@ def test_the_client_gets_the_same_bytes_and_the_record_has_every_token(capturing
         assert record["acceptance"]["accepted"] > 0 and record["speculative"]["method"] == "ngram"
 
 
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_a_response_is_captured_and_its_ids_are_hidden(capturing, stream):
+    gateway, directory, _ = capturing
+    request = {"model": MODEL, "input": COPY, "max_output_tokens": 6, "stream": stream}
+    reply = gateway.http.post("/v1/responses", json=request | {"temperature": 0})
+    assert '"input_messages":null' in reply.text and '"tokens":[' not in reply.text
+    assert len(record_of(reply, directory)["token_ids"]) == 6
+
+
 def text_of(reply, stream):
     events = re.findall(r"^data: (\{.*)$", reply.text, re.M) if stream else [reply.text]
     choices = [json.loads(event)["choices"][0] for event in events]

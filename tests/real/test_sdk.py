@@ -11,7 +11,7 @@ import pytest
 from engines.wire.metrics import parse_counters
 from tests.support.captures import MODEL, Capture
 from tests.support.gateways import CHAT, chat
-from tests.support.waiting import wait_for
+from tests.support.waiting import until, wait_for
 
 FOX = "The quick brown fox jumps over the lazy dog near the quiet river bank."
 REPEAT = f"Repeat this exactly.\n{FOX}"
@@ -114,6 +114,44 @@ def test_messages(pool):
     assert claude.messages.create(**request).content[0].text == FOX
     with claude.messages.stream(**request) as stream:
         assert "".join(stream.text_stream) == FOX
+
+
+def test_count_tokens_leaves_out_claude_codes_billing_header(pool):
+    claude = anthropic.Anthropic(base_url=pool.url, api_key="none", max_retries=0)
+    system = [{"type": "text", "text": "Be brief."}]
+    billing = {"type": "text", "text": "x-anthropic-billing-header: cch=1f3a9;"}
+    counts = [
+        claude.beta.messages.count_tokens(**chat(REPEAT), system=each).input_tokens
+        for each in (system, [billing, *system])
+    ]
+    assert counts[0] == counts[1] > 16
+
+
+def test_batched_chat_and_version(pool):
+    batch = chat(**GREEDY) | {"messages": [chat(REPEAT)["messages"]] * 2}
+    choices = httpx.post(f"{pool.url}{CHAT}/batch", json=batch, timeout=120).json()["choices"]
+    assert [each["message"]["content"] for each in choices] == [FOX, FOX]
+    assert httpx.get(f"{pool.url}/version").json()["version"].startswith("0.32")
+
+
+async def test_agents_streams_show_the_steps_that_the_engine_counts(pool, serve):
+    entry = next(each for each in pool.entries() if each["name"] == "ngram-3")
+    keys = [{"name": "batch", "key": "k"}]
+    gateway = await serve(entry, routing={"aliases": {"agent": MODEL}}, auth={"api_keys": keys})
+    await until(lambda: gateway.gateway.fleet.ready)
+    claude = anthropic.AsyncAnthropic(base_url=gateway.url, api_key="k", max_retries=0)
+    request, sdk = chat(REPEAT, model="agent", max_tokens=24), gateway.sdk("k")
+    await sdk.chat.completions.create(**request, temperature=0)
+    async with claude.messages.stream(**request, extra_body={"temperature": 0}) as stream:
+        assert await stream.get_final_text() == FOX
+    async with sdk.responses.stream(model="agent", input=REPEAT, temperature=0) as stream:
+        assert (await stream.get_final_response()).output_text == FOX
+    await until(lambda: len(gateway.ended) == 3)
+    counted, *streamed = (call.outcome for call in gateway.ended)
+    for outcome in streamed:
+        # A stalled server merges events, which can only lower the count.
+        assert 0 < outcome.steps <= counted.steps + 1 < outcome.output_tokens / 2
+        assert outcome.prefill_time and outcome.decode_time
 
 
 def test_tokenize_and_detokenize(pool):

@@ -139,7 +139,7 @@ async def test_responses_are_captured_unseen_by_the_client(emulator, serve, tmp_
         "store": False,
         "max_output_tokens": 9,
     }
-    for headers in ({}, {"x-draftgate-capture": "on"}):
+    for headers in ({}, {"x-draftgate-capture": "always"}):
         reply = await gateway.http.post("/v1/responses", json=request, headers=headers)
         assert '"input_messages":null,"output_messages":null' in reply.text
         assert "raw_message_tokens" not in reply.text
