@@ -63,12 +63,7 @@ async def test_without_either_the_engines_counters_give_the_level(engine, serve)
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "spec_chat_n2",
-        "spec_chat_stop_string_stream_usage",
-        "spec_messages_stream",
-        "spec_responses_stream",
-    ],
+    ["spec_chat_n2", "spec_chat_stop_string_stream_usage", "spec_messages", "spec_responses"],
 )
 async def test_a_reply_with_no_acceptance_still_teaches_its_timings(engine, serve, name):
     capture = Capture(name)
