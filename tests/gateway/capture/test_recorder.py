@@ -168,7 +168,7 @@ async def test_requests_that_give_no_single_sequence_of_text_go_untouched(captur
         (CHAT, chat("\ud800")),
         ("/v1/completions", {"prompt": ["a", "b"]}),
         ("/v1/completions", {"prompt": "a", "echo": True}),
-        ("/v1/responses", {"input": "a"}),
+        ("/v1/responses", {"input": "a", "background": True}),
         ("/v1/messages", chat()),
     ]
     a, gateway = await capturing(as_vllm)
