@@ -4,6 +4,7 @@ import json
 import time
 from itertools import count
 from secrets import token_hex
+from typing import Any
 
 from engines.emulator.options import Options
 from engines.emulator.orders import Order, PromptText, token_id
@@ -43,8 +44,13 @@ class MessageWriter:
         tool, text, events = choice.answer.tool, "".join(choice.answer.tokens[start:end]), b""
         if not start:
             usage = {"input_tokens": self._prompt.tokens, "output_tokens": 0}
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-            call = self._call | {"name": tool, "input": {}}
+            empty: dict[str, Any] = {
+                "content": [],
+                "stop_reason": None,
+                "stop_sequence": None,
+                "usage": usage,
+            }
+            call: dict[str, Any] = self._call | {"name": tool, "input": {}}
             block = call if tool else {"type": "text", "text": ""}
             events = _named("message_start", message=self._head | empty)
             events += _named("content_block_start", content_block=block, index=0)

@@ -15,7 +15,8 @@ else:
     from backports import zstd
 
 _PIECE = 256 << 10  # bytes inflated before other requests get a turn
-_WINDOW = {zstd.DecompressionParameter.window_log_max: 23}  # 8 MiB, the most that RFC 9659 allows
+# 8 MiB, the most that RFC 9659 allows.
+_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}
 
 
 class _Gzip:
