@@ -26,6 +26,8 @@ class PlannedEngine:
     serving: bool = True
     changeable: bool = True
     answered: int = 0  # requests, since it took on this setting
+    group: str | None = None  # of engines that change together, after a trial on a canary
+    spare: bool = False  # that canary has an extra GPU, so no engine need stand in
 
 
 @dataclass(frozen=True, slots=True)

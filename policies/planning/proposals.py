@@ -61,7 +61,9 @@ def repays(plan: Plan, proposal: Proposal, restart_time: float, payback_time: fl
     """Whether the gain makes up, within `payback_time`, for what the restarts take away."""
     if plan.present.excess > 1:
         return True
-    without = plan.with_change(proposal.engine.name, None)
+    without = plan.present
+    if not proposal.engine.spare:
+        without = plan.with_change(proposal.engine.name, None)
     # An engine that adds little to throughput is still a share of the pool's reserve.
     lost = 1 - without.tokens_per_second / plan.present.tokens_per_second
     lost = max(lost, 0.25 / len(plan.situation.engines))
@@ -70,6 +72,8 @@ def repays(plan: Plan, proposal: Proposal, restart_time: float, payback_time: fl
 
 def overload(plan: Plan, engine: PlannedEngine, load: float) -> str | None:
     """Why the other engines could not carry `load` sequences, if they could not."""
+    if engine.spare:
+        return None
     situation = plan.situation
     rest = [each.setting for each in situation.engines if each is not engine and each.serving]
     slots = sum(plan.performances[setting].slots for setting in rest)

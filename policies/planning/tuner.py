@@ -50,6 +50,7 @@ class Action(StrEnum):
     REJECT = "reject"  # it lost, and the engine goes on to another trial
     ROLL_BACK = "roll_back"
     ABANDON = "abandon"  # by the driver: something else ended the trial, with no verdict
+    HAND_OVER = "hand_over"  # by the driver: it won, and the change is another program's to make
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,7 @@ class Tuner:
         self.memory, self.limits = memory, limits
         self.trial: Trial | None = None
         self.waiting: str | None = None  # why a restart that is wanted is not being made
+        self.goes_on = True  # from a trial that lost straight to the next
         self._restart_time = _FIRST_RESTART_TIME
         self._answered = 0  # by the pool, at the last plan
         self._planned_at: float | None = None
@@ -121,6 +123,18 @@ class Tuner:
             return [self._begin(plan, proposal, proposal.engine.setting, now)]
         return []
 
+    def begin(
+        self, situation: Situation, name: str, setting: Setting, load: float, now: float
+    ) -> bool:
+        """Start a trial that was decided on earlier, if the pool can afford it now."""
+        engine = next(each for each in situation.engines if each.name == name)
+        self.waiting = self._unready(situation)
+        if not self.waiting and (why := overload(Plan(situation), engine, load)):
+            self.waiting = f"the other engines can't stand in for {name}: {why}"
+        if not self.waiting:
+            self.trial = Trial(name, engine.setting, setting, now)
+        return not self.waiting
+
     def started(self, now: float) -> None:
         """The engine is back in service, and has passed its checks."""
         assert self.trial is not None
@@ -149,8 +163,8 @@ class Tuner:
         self._end(now)
 
     def _unready(self, situation: Situation) -> str | None:
-        if len(situation.engines) < 2:
-            return "a pool's only engine is never restarted"
+        if len(situation.engines) < 2 and not any(each.spare for each in situation.engines):
+            return "a pool's only engine is tried only on an extra GPU"
         for engine in situation.engines:
             if not engine.serving:
                 return f"waiting for {engine.name} to be in service"
@@ -225,6 +239,9 @@ class Tuner:
             return [self._roll_back(trial, reason, {"requests": engine.answered}, now)]
         plan = Plan(replace(situation, candidates=(*situation.candidates, trial.origin)))
         kept, reason, evidence = _verdict(plan, trial, engine)
+        if engine.group:
+            kept, reason, figures = _canary_verdict(plan, trial, engine, self.limits.min_gain)
+            evidence |= figures
         self.memory.note_trial(Tried(trial.setting, now, situation.usage.load, kept))
         if kept:
             self._end(now)
@@ -263,6 +280,7 @@ class Tuner:
         proposal = self._propose(plan, now, first=trial.engine)
         if (
             not proposal
+            or not self.goes_on
             or proposal.engine.name != trial.engine
             or proposal.setting == trial.setting
         ):
@@ -326,3 +344,28 @@ def _verdict(plan: Plan, trial: Trial, engine: PlannedEngine) -> tuple[bool, str
         },
     }
     return kept, reason, figures
+
+
+def _canary_verdict(
+    plan: Plan, trial: Trial, canary: PlannedEngine, min_gain: float
+) -> tuple[bool, str, dict[str, Any]]:
+    """The canary's whole group must restart to keep its setting, so here a tie loses."""
+    new, old = trial.setting, trial.origin
+    engines = [each for each in plan.situation.engines if each is not canary or not canary.spare]
+    changing = [each.group == canary.group for each in engines]
+    before, after = (
+        [setting if own else each.setting for each, own in zip(engines, changing, strict=True)]
+        for setting in (old, new)
+    )
+    error = hypot(plan.performances[new].error, plan.performances[old].error)
+    ratio, wary, least, most = (
+        gain(forecaster.one(before), forecaster.one(after))
+        for forecaster in (plan.if_faster({new: exp(n * error)}) for n in (0, -1, -2, 2))
+    )
+    kept = wary > 1 and ratio >= 1 + min_gain * sum(changing) / len(engines)
+    new_name, old_name = (name_among(each, (old, new)) for each in (new, old))
+    change = f"{abs(ratio - 1):.1%} {'better' if ratio >= 1 else 'worse'}"
+    reason = f"the pool would do {change} with {new_name} on {canary.group} than with {old_name}"
+    if not kept and ratio >= 1:
+        reason += ", which is too little or too unsure to restart for"
+    return kept, reason, {"gain": round(ratio, 4), "gain_range": [round(least, 4), round(most, 4)]}
