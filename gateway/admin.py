@@ -21,7 +21,10 @@ from gateway.pool.upstreams import Upstream
 from gateway.relay.calls import Result
 from gateway.service import Gateway
 from gateway.tuning.adviser import heeding
+from gateway.tuning.controls.orders import Verb
+from gateway.tuning.targets import target_name
 from policies.requests import MAX_DRAFT_LENGTH, UNCLASSIFIED
+from policies.settings import Setting
 
 VERSION = version("draftgate")
 _RESULTS = (*Result, RUNNING)
@@ -84,8 +87,20 @@ def admin_routes(gateway: Gateway) -> APIRouter:
         return heeding(found, (await describe(gateway))["engines"])
 
     @routes.get("/tuning")
-    async def tuning() -> Any:
-        return gateway.tuner.report()
+    @routes.get("/tuning/status")
+    async def tuning() -> Response:
+        return _json(gateway.tuner.report())
+
+    @routes.post("/tuning/{verb}")
+    async def order(verb: Verb, request: Request) -> Response:
+        try:
+            asked = msgspec.json.decode((await request.body()).strip() or b"{}", type=_Order)
+        except (ValueError, RecursionError) as error:
+            message = f'Send no body, or one like {{"engine": "a", "all": false}}: {error}.'
+            raise ApiError(400, "invalid_parameter", message[:300]) from None
+        if request.query_params:  # passing over `?engine=a` would roll back another engine
+            raise ApiError(400, "invalid_parameter", "Give `engine` and `all` in a JSON body.")
+        return _json(await gateway.tuner.order(verb, asked.engine, asked.all))
 
     @routes.post("/engines/{name}/drain")
     async def drain(name: str) -> Any:
@@ -99,7 +114,7 @@ def admin_routes(gateway: Gateway) -> APIRouter:
     async def length(name: str, request: Request) -> Any:
         upstream = _upstream(gateway, name)
         await _pin(upstream, await request.body())
-        return _describe_engine(gateway, upstream)
+        return _describe_engine(gateway, upstream, gateway.tuner.declared())
 
     return routes
 
@@ -126,7 +141,7 @@ def _workloads(gateway: Gateway) -> list[str]:
 
 async def describe(gateway: Gateway) -> dict[str, Any]:
     await gateway.workers.catch_up()
-    config = gateway.config
+    config, declared = gateway.config, gateway.tuner.declared()
     return {
         "version": VERSION,
         "simulated": gateway.simulated or gateway.fleet.simulated,
@@ -139,12 +154,17 @@ async def describe(gateway: Gateway) -> dict[str, Any]:
         "sharing": gateway.sharing.describe(),
         "workers": [os.getpid(), *gateway.workers.pids],
         "capture": gateway.recorder.describe(gateway.workers.captures),
-        "engines": [_describe_engine(gateway, each) for each in gateway.fleet.upstreams.values()],
+        "engines": [
+            _describe_engine(gateway, each, declared) for each in gateway.fleet.upstreams.values()
+        ],
     }
 
 
-def _describe_engine(gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
+def _describe_engine(
+    gateway: Gateway, upstream: Upstream, declared: dict[str, Setting]
+) -> dict[str, Any]:
     endpoint, monitor = upstream.endpoint, upstream.monitor
+    written = declared.get(target_name(upstream) or "", endpoint.setting)
     gauges = monitor.counters if monitor.scraped_at else None
     learned = gateway.router.describe(upstream.engine, _workloads(gateway))
     slow = [] if learned["warnings"] else gateway.monitoring.savings.warnings(upstream.name)
@@ -160,6 +180,9 @@ def _describe_engine(gateway: Gateway, upstream: Upstream) -> dict[str, Any]:
         "setting": upstream.label,
         "length": dataclasses.asdict(upstream.length),
         "speculative": endpoint.setting.to_config() if endpoint.setting else None,
+        "declared": written.label if written else None,
+        "deployment": endpoint.deployment,
+        "canary": endpoint.canary,
         "launched": endpoint.phase is not None,
         "pid": endpoint.pid,
         "gpus": endpoint.gpus,
@@ -194,7 +217,12 @@ def _upstream(gateway: Gateway, name: str) -> Upstream:
 def _set_drained(gateway: Gateway, name: str, drained: bool) -> dict[str, Any]:
     upstream = _upstream(gateway, name)
     gateway.fleet.drain(name, drained)
-    return _describe_engine(gateway, upstream)
+    return _describe_engine(gateway, upstream, gateway.tuner.declared())
+
+
+class _Order(msgspec.Struct, forbid_unknown_fields=True):
+    engine: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    all: bool = False
 
 
 class _Pin(msgspec.Struct, forbid_unknown_fields=True):

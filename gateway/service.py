@@ -14,6 +14,7 @@ from gateway.cluster.workers.channel import WorkerStatus
 from gateway.cluster.workers.lead import Workers
 from gateway.config import Config
 from gateway.config.classifiers import load_classifier
+from gateway.kubernetes.discovery import Cluster
 from gateway.monitoring.service import Monitoring
 from gateway.pool.discovery import Discovery
 from gateway.pool.endpoints import Endpoint
@@ -39,7 +40,9 @@ class Gateway:
     def __init__(self, config: Config, leads: bool = True) -> None:
         self.config = config
         self.leads = leads  # of a gateway's processes, one launches engines and tunes
-        self.handed_endpoints: list[Endpoint] = []  # in the others: the engines that it launched
+        self.handed_endpoints: list[
+            Endpoint
+        ] = []  # in the others: the engines that it launched or found
         self.started = time.time()
         self.simulated = False  # its engines are emulated, as in `draftgate demo`
         self.warnings: dict[str, str] = {}  # for operators, by the topic that may clear them
@@ -50,14 +53,15 @@ class Gateway:
         self.router = router = Router(random.Random())
         self.fleet = fleet = Fleet(router, warn)
         self.discovery = Discovery(self._refresh_pool)
+        self.cluster = cluster = Cluster(self._refresh_pool, warn)
         path = config.state_directory / "launches.json"
         good = StateFile(path, STORED_VERSION, from_stored, warn)
         self.launcher = launcher = Launcher(fleet, self._refresh_pool, warn, good.read, good.write)
 
         self.sharing = sharing = Sharing(config, leads, fleet, router, access, warn)
-        self.workers = workers = Workers(config, sharing, fleet, launcher.endpoints, self.status)
+        self.workers = workers = Workers(config, sharing, fleet, self._own_endpoints, self.status)
         self.tuner = Tuning(
-            config, fleet, router, launcher, sharing.lease, lambda: workers.queued, warn
+            config, fleet, router, launcher, cluster, sharing, lambda: workers.queued, warn
         )
         launcher.as_tuned = self.tuner.as_tuned
         self.monitoring = Monitoring(config, leads, fleet, router, self.tuner, warn)
@@ -73,6 +77,7 @@ class Gateway:
     async def running(self) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._decoder.close)
+            stack.push_async_callback(self.cluster.close)
             stack.push_async_callback(self.launcher.close)
             stack.push_async_callback(self.fleet.close)  # first, or probes report the engines down
             self._apply(self.config)
@@ -80,10 +85,11 @@ class Gateway:
             await stack.enter_async_context(background(self.recorder.run))
             # Sharing starts last, but holds the lease until the tuner has stopped.
             sharing = await stack.enter_async_context(contextlib.AsyncExitStack())
+            await self.cluster.first_look()
             if self.leads:
                 await stack.enter_async_context(self.tuner.running())
             await self.discovery.look()
-            jobs = (self.launcher.run, self.discovery.run, self.dispatcher.run)
+            jobs = (self.launcher.run, self.discovery.run, self.cluster.run, self.dispatcher.run)
             await stack.enter_async_context(background(*jobs))
             await self.fleet.first_look()
             await sharing.enter_async_context(self.sharing.running())
@@ -122,6 +128,7 @@ class Gateway:
         self.discovery.want(config.engines)
         if self.leads:
             self.launcher.want(config)
+            self.cluster.want(config.engines)
         self._refresh_pool()
         exposed = (
             f"NO API KEYS: anyone who can reach {config.server.host} can use these engines. "
@@ -129,10 +136,13 @@ class Gateway:
         )
         self.warn("access", exposed if self.access.exposed else None)
 
+    def _own_endpoints(self) -> list[Endpoint]:
+        return [*self.launcher.endpoints(), *self.cluster.endpoints()]
+
     def _refresh_pool(self) -> None:
         order = {engine.name: index for index, engine in enumerate(self.config.engines)}
         endpoints = [
-            *self.launcher.endpoints(),
+            *self._own_endpoints(),
             *self.handed_endpoints,
             *self.discovery.endpoints(),
         ]

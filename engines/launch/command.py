@@ -18,7 +18,7 @@ TIMINGS_FLAG = "--enable-per-request-metrics"
 ACCEPTANCE_FLAG = "--per-request-spec-decode-metrics"
 FEEDBACK_FLAGS = frozenset({TIMINGS_FLAG, ACCEPTANCE_FLAG})
 
-_BATCH_FLAGS = ("--max-num-active-seqs", "--max-num-seqs")  # the first that is set holds
+BATCH_FLAGS = ("--max-num-active-seqs", "--max-num-seqs")  # the first that is set holds
 # An engine takes as many GPUs as the product of these.
 PARALLEL_FLAGS = (
     *("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"),
@@ -69,8 +69,8 @@ class Launch:
         config, args = self.setting.to_config(), list(self.args)
         if self.setting.live:
             eager = "--enforce-eager" in flags
-            config, more = with_plugin(self.setting, self._rank_limit, graphs=not eager)
-            args = [*without(args, set(more) & set(_BATCH_FLAGS)), *more]
+            config, more = with_plugin(self.setting, rank_limit(flags), graphs=not eager)
+            args = [*without(args, set(more) & set(BATCH_FLAGS)), *more]
         if config:
             argv += ["--speculative-config", json.dumps(config)]
         # vLLM refuses to start with either flag when its statistics are off.
@@ -124,23 +124,12 @@ class Launch:
 
     @property
     def batch_limit(self) -> int | None:
-        """`--max-num-seqs` holds for each data-parallel rank behind this engine's port."""
-        flags = self.flags
-        ranks = number(flags, "--data-parallel-size") or 1
-        if flags.keys() & {"--data-parallel-external-lb", "--data-parallel-rank"}:
-            ranks = 1
-        elif flags.keys() & {"--data-parallel-hybrid-lb", "--data-parallel-start-rank"}:
-            ranks = number(flags, "--data-parallel-size-local") or ranks
-        return max((self._rank_limit or 0) * ranks, 0) or None
+        return batch_limit(self.flags)
 
     @property
     def plugin(self) -> Path:
         """Where a live engine finds the plugin, whatever environment its vLLM is in."""
         return self.log.absolute().with_name(install.ARCHIVE)
-
-    @property
-    def _rank_limit(self) -> int | None:
-        return next(filter(None, (number(self.flags, flag) for flag in _BATCH_FLAGS)), None)
 
     def _own_environment(self) -> dict[str, str]:
         devices = {"HIP_VISIBLE_DEVICES": ",".join(map(str, self.gpus))} if self.gpus else {}
@@ -150,6 +139,20 @@ class Launch:
             env |= self.goal.variables
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.plugin), others]))
         return env
+
+
+def rank_limit(flags: Flags) -> int | None:
+    return next(filter(None, (number(flags, flag) for flag in BATCH_FLAGS)), None)
+
+
+def batch_limit(flags: Flags) -> int | None:
+    """`--max-num-seqs` holds for each data-parallel rank behind the engine's port."""
+    ranks = number(flags, "--data-parallel-size") or 1
+    if flags.keys() & {"--data-parallel-external-lb", "--data-parallel-rank"}:
+        ranks = 1
+    elif flags.keys() & {"--data-parallel-hybrid-lb", "--data-parallel-start-rank"}:
+        ranks = number(flags, "--data-parallel-size-local") or ranks
+    return max((rank_limit(flags) or 0) * ranks, 0) or None
 
 
 def with_plugin(

@@ -19,6 +19,7 @@ COMMANDS = {  # and the module of each, whose function of the same name runs it
     "advise": "advise.command",
     "status": "status.command",
     "report": "report.command",
+    "tuning": "tuning",
     "demo": "demo.command",
     "simulate": "simulate.command",
     "classify": "classify",

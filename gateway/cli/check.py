@@ -19,6 +19,7 @@ from gateway.config.checks import preflight
 from gateway.config.document import write_whole
 from gateway.config.engines import MAX_LIVE_LENGTH, Speculative
 from gateway.errors import UsageError
+from gateway.tuning.journal import TuningJournal
 from policies.settings import Setting
 
 _MOUNT = "/opt/draftgate"
@@ -35,8 +36,13 @@ def check(
     if config.classifier.model:
         config.classifier.load()
     preflight(config, file, online=online)
+    journal = TuningJournal(config.state_directory, lambda topic, message: None)
+    journal.peek()
     for engine in config.engines:
-        if engine.url:
+        if pods := engine.kubernetes:
+            place = f"namespace {pods.namespace}" if pods.namespace else "the gateway's namespace"
+            print(f"{engine.name}: find the pods with {pods.selector} in {place}, port {pods.port}")
+        elif engine.url:
             setting = engine.setting.label if engine.setting else "setting not declared"
             print(f"{engine.name}: attach to {engine.url} ({setting})")
             if engine.live_length:
@@ -44,7 +50,11 @@ def check(
                 steps = instructions(archive, engine.setting, engine.max_num_seqs, variables)
                 print(indent(f"# Write the plugin:\ndraftgate plugin\n\n{steps}", "  "))
         else:
-            print(f"{engine.name}: launch\n  {config.launch_of(engine).display()}")
+            launch = config.launch_of(engine)
+            print(f"{engine.name}: launch\n  {launch.display()}")
+            for step in journal.history(launch)[-1:] if config.tuning.mode != "off" else ():
+                kept = printable(step.setting.label)
+                print(f"  # The tuner has kept {kept} for it, in place of {launch.setting.label}.")
     print(f"{file} is valid: {config.routing.policy} routing, tuning {config.tuning.mode}.")
 
 

@@ -54,8 +54,14 @@ class Remote:
 
     def get(self, route: str, expect: str) -> dict[str, Any]:
         """The JSON object at a route such as `/admin/state`, which must have the field `expect`."""
+        return self._ask("GET", route, None, expect)
+
+    def post(self, route: str, body: dict[str, Any], expect: str) -> dict[str, Any]:
+        return self._ask("POST", route, body, expect)
+
+    def _ask(self, method: str, route: str, sent: object, expect: str) -> dict[str, Any]:
         try:
-            reply = self._http.get(self.url + route)
+            reply = self._http.request(method, self.url + route, json=sent)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             cause = printable(str(error) or type(error).__name__)
             raise NoGateway(f"can't reach a gateway at {self.url}: {cause}") from None

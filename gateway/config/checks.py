@@ -36,6 +36,10 @@ def preflight(
         found = [*_of_engines(config, online), *_of_candidates(config, online), *_of_rules(config)]
     except ImportError:
         raise UsageError("--online needs the package huggingface-hub; install it") from None
+    if why := nothing_to_tune(config):
+        found.append(
+            (("tuning", "mode"), Finding(WARNING, "", (), f"nothing can be changed: {why}"))
+        )
     # A pipe can't be read a second time.
     document = Document(path) if found and path and path.is_file() else None
     lines = dict.fromkeys((each.level, _describe(key, each, document)) for key, each in found)
@@ -70,6 +74,27 @@ def checking(load: Callable[[], Config], path: Path | None, skip: bool) -> Calla
     return checked
 
 
+def nothing_to_tune(config: Config) -> str | None:
+    """Why a mode that changes engines never will, as far as the file shows."""
+    tuning, launches = config.tuning, config.launches
+    if not tuning.acts or any(engine.kubernetes for engine in config.engines):
+        return None
+    if not launches:
+        return (
+            "the tuner changes only engines that the gateway launches or finds with "
+            "`kubernetes`, and these are all attached"
+        )
+    if not tuning.candidates and not any(
+        e.setting and e.setting.speculates for e in config.engines
+    ):
+        return "every engine is plain, and there are no `tuning.candidates`"
+    models = [launch.served_models[0] for launch in launches]
+    has_peer = len(set(models)) < len(models) or len(launches) < len(config.engines)
+    if not has_peer and not any(tuning.spare_for(launch.gpus) for launch in launches):
+        return "a model's only engine is tried only on `tuning.spare_gpus`, as many as its `gpus`"
+    return None
+
+
 def _require_vllm(config: Config) -> None:
     for launch in config.launches:
         try:
@@ -80,7 +105,9 @@ def _require_vllm(config: Config) -> None:
 
 def _of_engines(config: Config, online: bool) -> Iterator[tuple[Key, Finding]]:
     members = [
-        PoolEntry(each.name, each.setting, each.model, None if each.url else config.launch_of(each))
+        PoolEntry(
+            each.name, each.setting, each.model, config.launch_of(each) if each.launched else None
+        )
         for each in config.engines
     ]
     for finding in check_pool(members, online=online):

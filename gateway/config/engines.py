@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -28,7 +29,10 @@ from policies.requests import canonical_name
 from policies.settings import PLAIN, Setting
 
 MAX_LIVE_LENGTH = 32  # every length up to it gets graphs of its own
+MAX_SELECTOR = 1024  # characters
 
+_DNS_LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+_REQUIREMENT = r"(?a:!?[\w./-]+( ?(==?|!=) ?[\w.-]*| (not)?in ?\([\w., -]+\))?)"
 _METHODS = {
     name.replace("_", ""): name
     for name in ("eagle3", "dflash", "dspark", "ngram", "ngram_gpu", "draft_model", "gemma4_mtp")
@@ -89,11 +93,39 @@ def _check_env(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def _namespace(text: str) -> str:
+    if not re.fullmatch(_DNS_LABEL, text := text.strip()):
+        raise ValueError("a namespace has up to 63 lower-case letters, digits and '-'")
+    return text
+
+
+def _selector(value: Any) -> str:
+    """In kubectl's syntax, from that or from a Deployment's `matchLabels`."""
+    if isinstance(value, dict):
+        labels = value["matchLabels"] if list(value) == ["matchLabels"] else value
+        pairs = labels.items() if isinstance(labels, dict) else ()
+        value = ",".join(f"{k}={str(v).lower() if type(v) is bool else v}" for k, v in pairs)
+    text = " ".join(value.split()) if isinstance(value, str) and len(value) <= MAX_SELECTOR else ""
+    if not re.fullmatch(f"{_REQUIREMENT}( ?, ?{_REQUIREMENT})*", text):
+        raise ValueError("select the pods by their labels, like app=vllm or {app: vllm}")
+    return text
+
+
+def _port(value: Any) -> int | str:
+    text = str(value).strip()
+    if re.fullmatch("[0-9]{1,5}", text) and 0 < int(text) < 65536:
+        return int(text)
+    if not isinstance(value, str) or text.isdecimal() or not re.fullmatch(_DNS_LABEL, text):
+        raise ValueError("give the number or the name of the port on which vLLM listens")
+    return text
+
+
 Args = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_check_args)]
 Command = Annotated[
     tuple[str, ...], BeforeValidator(_words), Field(min_length=1), AfterValidator(_check_command)
 ]
 Env = Annotated[dict[str, Annotated[str, BeforeValidator(_env_value)]], AfterValidator(_check_env)]
+Gpus = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_gpu_list)]
 Method = Annotated[str, AfterValidator(canonical_method)]
 
 
@@ -172,10 +204,23 @@ class TlsConfig(Section):
         return Tls(**self.model_dump())
 
 
+class KubernetesConfig(Section):
+    namespace: Annotated[str, AfterValidator(_namespace)] | None = None
+    selector: Annotated[str, BeforeValidator(_selector)]
+    port: Annotated[int | str, BeforeValidator(_port)] = 8000
+
+    @model_validator(mode="after")
+    def _has_its_client(self) -> Self:
+        if not find_spec("lightkube"):
+            raise ValueError("this needs a Kubernetes client; install draftgate[kubernetes]")
+        return self
+
+
 class EngineConfig(Arguments):
     name: Name
     url: Annotated[str, AfterValidator(engine_url)] | None = None
     discover: bool = False
+    kubernetes: KubernetesConfig | None = None
     model: Annotated[str, AfterValidator(str.strip)] | None = None
     speculative: Speculative | None = None
     live_length: bool = False
@@ -183,7 +228,7 @@ class EngineConfig(Arguments):
     tls: TlsConfig | None = None
     max_in_flight: PositiveInt | None = None
     max_num_seqs: PositiveInt | None = None
-    gpus: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_gpu_list)] = ()
+    gpus: Gpus = ()
     port: Port | None = None
 
     @field_validator("speculative", mode="before")
@@ -195,11 +240,18 @@ class EngineConfig(Arguments):
 
     @model_validator(mode="after")
     def _attached_or_launched(self) -> Self:
-        if not self.url and not self.model:
-            raise ValueError("give a `url` to use a running engine, or a `model` to launch one")
-        for key in ("port", "args", "env") if self.url else ():
+        if self.launched and not self.model:
+            raise ValueError(
+                "give a `url` to use a running engine, or a `model` to launch one, or "
+                "`kubernetes` to find pods"
+            )
+        for key in ("url", "gpus", "live_length") if self.kubernetes else ():
             if getattr(self, key):
-                raise Mistake("this is only for launched engines; remove it, or the `url`", key)
+                raise Mistake("with `kubernetes`, this is read from each pod; remove it", key)
+        for key in () if self.launched else ("port", "args", "env"):
+            if getattr(self, key):
+                other = "the `url`" if self.url else "`kubernetes`"
+                raise Mistake(f"this is only for launched engines; remove it, or {other}", key)
         if self.tls and not str(self.url).startswith("https:"):
             raise Mistake("this is only for a `url` that starts with https://", "tls")
         if self.discover and not self.url:
@@ -240,11 +292,15 @@ class EngineConfig(Arguments):
             raise Mistake(str(error), "args") from None
 
     @property
+    def launched(self) -> bool:
+        return not self.url and not self.kubernetes
+
+    @property
     def setting(self) -> Setting | None:
         """None where the file doesn't say how an attached engine speculates."""
         if self.speculative:
             return replace(self.speculative.setting, live=self.live_length)
-        return Setting() if not self.url or "speculative" in self.model_fields_set else None
+        return Setting() if self.launched or "speculative" in self.model_fields_set else None
 
     def to_launch(self, common: LaunchConfig, logs: Path, api_key: str | None = None) -> Launch:
         assert self.model is not None and self.setting is not None

@@ -126,6 +126,9 @@ class Config(BaseSettings):
             if engine.config_file and self.launch.config_file:
                 message = "`launch.args` has a --config file already, and vLLM reads only one"
                 raise Mistake(message, "engines", index, "args")
+            if engine.launched and (used := set(engine.gpus) & set(self.tuning.spare_gpus)):
+                message = f"GPU {min(used)} is not spare, since engine {engine.name!r} has it"
+                raise Mistake(message, "tuning", "spare_gpus")
             if address:
                 seen[address] = f"engine {engine.name!r}"
         return self
@@ -181,7 +184,7 @@ class Config(BaseSettings):
 
     @property
     def launches(self) -> list[Launch]:
-        return [self.launch_of(engine) for engine in self.engines if not engine.url]
+        return [self.launch_of(engine) for engine in self.engines if engine.launched]
 
 
 def _require_known(

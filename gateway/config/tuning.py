@@ -1,13 +1,15 @@
 """The policy file's `tuning` section."""
 
 from dataclasses import fields
+from datetime import datetime
 from math import inf
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from gateway.config.engines import Speculative
+from gateway.config.engines import Gpus, Speculative
 from gateway.config.fields import Many, Mistake, Seconds, Section, Spelled
+from gateway.config.windows import MAX_WINDOWS, Window
 from policies.planning.forecasts import SLO
 from policies.planning.lengths import usual_lengths
 from policies.planning.tuner import Limits
@@ -53,7 +55,7 @@ class Candidate(Speculative):
 
 
 class TuningConfig(Section):
-    mode: Annotated[Literal["off", "advise", "auto"], Spelled] = "advise"
+    mode: Annotated[Literal["off", "advise", "approve", "auto"], Spelled] = "advise"
     candidates: Annotated[Many[Candidate], Field(max_length=MAX_CANDIDATES)] = ()
     max_time_to_first_token: Seconds | None = None
     max_time_per_token: Seconds | None = None
@@ -63,6 +65,24 @@ class TuningConfig(Section):
     trial_requests: PositiveInt = _DEFAULTS.trial_requests
     trial_timeout: Seconds = _DEFAULTS.trial_timeout
     trial_uptime: Seconds = _DEFAULTS.trial_uptime
+    windows: Annotated[Many[Window], Field(max_length=MAX_WINDOWS)] = ()
+    spare_gpus: Gpus = ()
+    extra_gpu: bool = False
+
+    @property
+    def acts(self) -> bool:
+        """Whether the tuner changes engines."""
+        return self.mode in ("approve", "auto")
+
+    def spare_for(self, gpus: tuple[int, ...]) -> tuple[int, ...]:
+        """Those that the canary of an engine on these GPUs takes. Empty if there are too few."""
+        spare = tuple(dict.fromkeys(self.spare_gpus))[: len(gpus)]
+        return spare if len(spare) == len(gpus) else ()
+
+    def next_window(self, now: datetime) -> datetime | None:
+        """When restarts are next allowed. None if they are now."""
+        opens = min((window.next_opening(now) for window in self.windows), default=now)
+        return opens if opens > now else None
 
     @property
     def slo(self) -> SLO:

@@ -21,6 +21,9 @@ class Endpoint:
     batch_limit: int | None = None
     tls: Tls | None = None
     api_key: str | None = field(default=None, repr=False)
+    deployment: str | None = None  # a pod's, as NAMESPACE/NAME
+    ready: bool = False  # Kubernetes says so
+    canary: bool = False  # the tuner runs it, for a trial
     # Launched engines only:
     phase: Phase | None = None
     pid: int | None = None

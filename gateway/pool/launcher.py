@@ -14,6 +14,7 @@ import contextlib
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from dataclasses import replace
 
 from engines.launch.command import Launch, LengthGoal
 from engines.launch.supervisor import Phase, Supervisor
@@ -56,15 +57,22 @@ class Launcher:
         self._probation = self._wedge_timeout = 0.0  # seconds
         self._goal = LengthGoal()
         self._held: list[str] = []
+        self._canaries: dict[str, tuple[Supervisor, str]] = {}  # with the engine each is a copy of
+        self._admitted: set[str] = set()  # the canaries that get traffic
         self._rollouts: list[Rollout] = []  # that are still watched
         self._pending: list[Rollout] = []  # what separates the engines from the file
         self._rejections: list[Rejection] = []
 
     def endpoints(self) -> list[Endpoint]:
-        return [
+        own = [
             launched_endpoint(each.launch, each.url, each.phase, each.pid, name in self._held)
             for name, each in self.supervisors.items()
         ]
+        for name, (each, entry) in self._canaries.items():
+            held = name not in self._admitted
+            endpoint = launched_endpoint(each.launch, each.url, each.phase, each.pid, held)
+            own.append(replace(endpoint, entry=entry, canary=True))
+        return own
 
     def want(self, config: Config) -> None:
         """Have `run` bring the engines in line with this policy."""
@@ -83,7 +91,27 @@ class Launcher:
                 await asyncio.sleep(_POLL)
 
     async def close(self) -> None:
-        await asyncio.gather(*(each.close() for each in self.supervisors.values()))
+        canaries = (each for each, _ in self._canaries.values())
+        await asyncio.gather(*(each.close() for each in (*self.supervisors.values(), *canaries)))
+
+    def add_canary(self, launch: Launch, engine: str) -> Supervisor:
+        """It is not started, and gets no traffic until it is admitted."""
+        supervisor = Supervisor(launch, self._on_change)
+        self._canaries[launch.name] = supervisor, engine
+        return supervisor
+
+    def admit_canary(self, name: str) -> None:
+        self._admitted.add(name)
+        self._on_change()
+
+    async def remove_canary(self, name: str, drain: bool) -> None:
+        self._admitted.discard(name)
+        self._on_change()
+        if drain:
+            await self._await_idle([name], _NOTICE)
+        await self._canaries[name][0].close()
+        del self._canaries[name]
+        self._on_change()
 
     @contextlib.asynccontextmanager
     async def holding(self, name: str) -> AsyncIterator[Supervisor]:
@@ -102,15 +130,18 @@ class Launcher:
         self._held += names
         self._on_change()
         try:
-            deadline = time.monotonic() + DRAIN_TIMEOUT
-            await asyncio.sleep(_NOTICE if any(map(self._runs, names)) else 0)
-            while any(map(self._fleet.in_flight, names)) and time.monotonic() < deadline:
-                await asyncio.sleep(_POLL)
+            await self._await_idle(names, _NOTICE if any(map(self._runs, names)) else 0)
             yield
         finally:
             for name in names:
                 self._held.remove(name)
             self._on_change()
+
+    async def _await_idle(self, names: Collection[str], notice: float) -> None:
+        deadline = time.monotonic() + DRAIN_TIMEOUT
+        await asyncio.sleep(notice)
+        while any(map(self._fleet.in_flight, names)) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL)
 
     async def _watch(self) -> None:
         """Apart from `_advance`, which may be waiting for an engine to drain."""

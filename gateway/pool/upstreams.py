@@ -35,6 +35,8 @@ class Upstream:
         self.endpoint = endpoint
         self.client = Client(endpoint.url, endpoint.api_key, endpoint.address, endpoint.tls)
         self.monitor = Monitor(self.client, self._changed, self._restarted, self._read)
+        if endpoint.ready:  # a rollout ends the old pod at this moment, before any probe of ours
+            self.monitor.problem = None
         self.breaker = Breaker()
         self.drained = False  # by an operator
         self.retired = False  # no longer in the pool, but finishing its requests

@@ -1,15 +1,18 @@
 """The fleet as the planner sees it: a pool for each model and number of GPUs."""
 
 import json
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import combinations_with_replacement
 
 from engines.launch import catalog
-from engines.launch.command import Launch
 from gateway.config import Config, EngineConfig
 from gateway.pool.fleet import Fleet
 from gateway.pool.upstreams import Upstream
+from gateway.tuning.controls.board import Board
+from gateway.tuning.journal import TuningJournal
+from gateway.tuning.targets import Surroundings, Target, target_name
 from policies.planning.evidence import Loads, Memory
 from policies.planning.lengths import (
     ADAPTIVE,
@@ -25,6 +28,7 @@ from policies.planning.meters import Meters
 from policies.planning.plans import PlannedEngine, Situation
 from policies.planning.tuner import Tuner
 from policies.requests import UNCLASSIFIED
+from policies.routing.router import Router
 from policies.settings import INFERRED, Setting
 
 UNDECLARED = "as_on_engine"  # the option that stands for a config which the gateway can't see
@@ -48,7 +52,7 @@ def setting_of(upstream: Upstream) -> Setting:
     elif setting is None:
         options = json.dumps({UNDECLARED: upstream.name})
         setting = Setting(INFERRED, int(upstream.length.longest or 0), options=options)
-    if upstream.endpoint.phase or not setting.speculates:
+    if target_name(upstream) or not setting.speculates:
         return setting
     return replace(setting, live=upstream.takes_hints)
 
@@ -64,8 +68,11 @@ def undeclared_on(setting: Setting) -> str | None:
 
 
 class Pool:
-    def __init__(self, upstreams: list[Upstream], memory: Memory, config: Config) -> None:
-        self.upstreams = upstreams
+    def __init__(self, name: str, memory: Memory, config: Config) -> None:
+        self.name = name
+        self.upstreams: list[Upstream] = []
+        self.targets: list[Target] = []  # that its engines belong to
+        self.heard = 0.0  # the time of what it last took from other replicas' memories
         self.config = config  # under which its memory was last checked
         self.loads = Loads()
         self.tuner = Tuner(memory, config.tuning.limits)
@@ -76,6 +83,10 @@ class Pool:
 
     def upstream(self, name: str) -> Upstream | None:
         return next((upstream for upstream in self.upstreams if upstream.name == name), None)
+
+    def target_of(self, engine: str) -> Target | None:
+        name = target_name(upstream) if (upstream := self.upstream(engine)) else None
+        return next((target for target in self.targets if target.name == name), None)
 
     def situation(self, meters: Meters, fleet: Fleet, config: Config) -> Situation | None:
         """A copy that another thread can plan from. None until a request has been answered."""
@@ -106,43 +117,133 @@ class Pool:
             mixed=usage.adaptive and not fleet.rules,
         )
 
-    def tunable(self, situation: Situation, fleet: Fleet, config: Config) -> Situation:
-        """The same, for a tuner: it can restart only launched engines, and only as declared."""
-        # A restart would undo an operator's pin.
-        free = {each.name for each in self.upstreams if each.endpoint.phase and not is_pinned(each)}
-        free -= _irreplaceable(self.upstreams, fleet)
+    def tunable(
+        self, situation: Situation, free: Sequence[Target], fleet: Fleet, config: Config
+    ) -> Situation:
+        """The same, for a tuner: it can change only these targets, and only as declared."""
+        irreplaceable = _irreplaceable(self.upstreams, fleet)
+        # A restart would undo an operator's pin on a length.
+        pinned = {target_name(each) for each in self.upstreams if is_pinned(each)}
+
+        def for_tuner(engine: PlannedEngine, upstream: Upstream) -> PlannedEngine:
+            target, canary = self.target_of(engine.name), upstream.endpoint.canary
+            spare = bool(target and target.spare)
+            movable = target in free and target_name(upstream) not in pinned and not canary
+            return replace(
+                engine,
+                changeable=movable and (spare or engine.name not in irreplaceable),
+                group=target_name(upstream) if canary or (target and target.uses_canary) else None,
+                spare=spare,
+            )
+
         return replace(
             situation,
-            engines=tuple(
-                replace(each, changeable=each.name in free) for each in situation.engines
-            ),
+            engines=tuple(map(for_tuner, situation.engines, self.upstreams)),
             candidates=tuple(self._candidates(config)),
+            mixed=situation.mixed and not any(target.is_deployment for target in free),
         )
 
     def _candidates(self, config: Config) -> list[Setting]:
         entries = {upstream.endpoint.entry for upstream in self.upstreams}
         own = [engine for engine in config.engines if engine.name in entries]
         names = [self.model, *(name for upstream in self.upstreams for name in upstream.models)]
-        return _candidates(config, own, names, [setting_of(each) for each in self.upstreams])
+        names += [name for target in self.targets for name in target.models]
+        running = [setting_of(each) for each in self.upstreams]
+        return _candidates(config, own, self.targets, names, running)
 
 
-def is_allowed(setting: Setting, launch: Launch, config: Config) -> bool:
-    """Whether the policy file still offers this setting to a launched engine."""
-    names = [*launch.served_models, launch.model]
-    kin = [engine for engine in config.engines if engine.model in (None, *names)]
-    return setting in _candidates(config, kin, names, [setting])
+class Pools:
+    """The pools that the fleet makes now, each with its tuner."""
+
+    def __init__(
+        self,
+        around: Surroundings,
+        router: Router,
+        journal: TuningJournal,
+        targets: Callable[[], list[Target]],
+        board: Board,
+    ) -> None:
+        self._config, self._fleet, self._meters = around.config, around.fleet, Meters(router)
+        self._journal, self._targets, self._board = journal, targets, board
+        self._pools: dict[str, Pool] = {}
+
+    def regroup(self) -> list[Pool]:
+        config, targets, found = self._config(), self._targets(), {}
+        for name, upstreams in group(self._fleet).items():
+            pool = self._pools.get(name)
+            if pool is None or (pool.config is not config and not pool.tuner.trial):
+                model = upstreams[0].model
+                launches = [one for one in config.launches if model in one.served_models]
+                memory = self._journal.memory(name, launches)
+                pool = pool or Pool(name, memory, config)
+                pool.config, pool.tuner.memory = config, memory
+            own = set(map(target_name, upstreams))
+            pool.upstreams, pool.targets = upstreams, [t for t in targets if t.name in own]
+            pool.tuner.limits = config.tuning.limits
+            self._hear(pool)
+            found[name] = pool
+        self._pools = found
+        return list(found.values())
+
+    def of(self, target: str) -> Pool | None:
+        pools = self._pools.values()
+        return next((each for each in pools if target in map(target_name, each.upstreams)), None)
+
+    def situation(self, pool: Pool) -> Situation | None:
+        return pool.situation(self._meters, self._fleet, self._config())
+
+    def answered(self, engine: str) -> int:
+        return self._meters.answered(engine)
+
+    def sample(self, queued: int) -> None:
+        """Note each pool's load."""
+        for upstream in filter(is_pinned, self._fleet.upstreams.values()):
+            self._meters.forget(upstream.name)  # it does not show what its setting can do
+        loads = {
+            pool: sum(self._meters.sequences(upstream.name) for upstream in pool.upstreams)
+            for pool in self.regroup()
+        }
+        total = sum(loads.values())
+        for pool, load in loads.items():
+            share = load / total if total else 1 / len(loads)
+            pool.loads.add(load + share * queued, time.time())
+
+    def share(self, pool: Pool) -> None:
+        """Any replica may tune a Deployment next, and must not repeat a trial that failed."""
+        if any(upstream.endpoint.deployment for upstream in pool.upstreams):
+            self._board.remember(pool.name, pool.tuner.memory)
+
+    def _hear(self, pool: Pool) -> None:
+        if (note := self._board.memory(pool.name)) and note.time > pool.heard:
+            pool.heard, memory, heard = note.time, pool.tuner.memory, note.value
+            memory.failures = list(dict.fromkeys([*memory.failures, *heard.failures]))
+            for trial in sorted({*memory.trials, *heard.trials}, key=lambda each: each.time):
+                memory.note_trial(trial)
+            memory.rested_from = max(memory.rested_from or 0, heard.rested_from or 0) or None
+
+
+def is_allowed(setting: Setting, target: Target, kin: Sequence[Target], config: Config) -> bool:
+    """Whether the policy file still offers this setting to a target. `kin` are its pool's."""
+    names = list(target.models)
+    entries = [engine for engine in config.engines if engine.model in (None, *names)]
+    return setting in _candidates(config, entries, [target, *kin], names, [setting])
 
 
 def _candidates(
-    config: Config, entries: list[EngineConfig], names: list[str], running: list[Setting]
+    config: Config,
+    entries: list[EngineConfig],
+    targets: Sequence[Target],
+    names: list[str],
+    running: list[Setting],
 ) -> list[Setting]:
     """What the engines of one model may run. `names` are the model's, its main one first."""
-    targets = {None, *names, *(entry.model for entry in entries)}
+    models = {None, *names, *(entry.model for entry in entries)}
     declared = [entry.setting for entry in entries if entry.setting is not None]
+    declared += [target.declared for target in targets if target.is_deployment]
     listed = [
         setting
         for candidate in config.tuning.candidates
-        if candidate.target in targets
+        if candidate.target in models
         for setting in candidate.settings
     ]
     found = []

@@ -1,206 +1,226 @@
-"""Carries out one trial: the restarts that the tuner decides on, and the watch between them."""
+"""Carries out one trial: the changes that the tuner decides on, and the watch between them."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
+from typing import Any
 
-from engines.launch.supervisor import Phase
 from gateway.cluster.state.lease import Lease
-from gateway.config import Config
-from gateway.pool.fleet import Fleet
-from gateway.pool.launcher import Launcher
 from gateway.pool.upstreams import Upstream
 from gateway.tuning.answers import AnswerCheck, NoReference
+from gateway.tuning.controls.board import Board, Running
 from gateway.tuning.pools import Pool, is_allowed
+from gateway.tuning.status import hold
+from gateway.tuning.targets import (
+    POLL,
+    CalledOff,
+    Change,
+    Failed,
+    Overtaken,
+    Surroundings,
+    Target,
+)
 from policies.planning.tuner import Action, Decision
 from policies.settings import Setting
-
-_POLL = 0.1  # seconds
-_FIRST_PROBE = 60.0  # seconds for the health check to notice an engine that has started
 
 Decisions = list[Decision]
 
 
-class _Overtaken(Exception):
-    """Something other than the tuner has decided this engine's fate."""
-
-
-@dataclass(frozen=True, slots=True)
-class Controls:
-    """What a trial acts through."""
-
-    config: Callable[[], Config]  # the present one
-    fleet: Fleet
-    launcher: Launcher
-    lease: Lease
-    look: Callable[[Pool], Awaitable[Decisions]]
-    record: Callable[[Decision], Awaitable[None]]
-
-
 class TrialRun:
-    """A trial and any that follow straight on from it, on one engine."""
+    """A trial and any that follow straight on from it, on one target."""
 
-    def __init__(self, controls: Controls, pool: Pool, name: str) -> None:
-        self.name, self.activity = name, f"preparing a trial on {name}"
-        self.supervisor = controls.launcher.supervisors[name]
-        self._controls, self._pool, self._tuner = controls, pool, pool.tuner
-        self._failures = 0
+    def __init__(
+        self,
+        around: Surroundings,
+        board: Board,
+        lease: Lease,
+        pool: Pool,
+        target: Target,
+        change: Change,
+    ) -> None:
+        assert pool.tuner.trial is not None
+        self.target, self.pool, self.engine = target, pool, change.engine
+        self.phase = "preparing"
+        self._around, self._board, self._lease, self._change = around, board, lease, change
+        self._tuner, self._name = pool.tuner, target.name
+        self._setting = pool.tuner.trial.setting
 
-    async def run(self, decisions: Decisions, interval: float) -> None:
+    async def run(
+        self, decisions: Decisions, look: Callable[[], Awaitable[Decisions]], interval: float
+    ) -> None:
+        hurry = False
         try:
-            await self._follow(decisions)
-            while self._tuner.trial:
+            while decisions or self._tuner.trial:
+                decisions = await self._follow(decisions, look, interval)
+        except Overtaken as reason:
+            ended = self._name, Action.ABANDON, self._setting, self.target.setting
+            await self._around.record(Decision(*ended, str(reason)))
+        except asyncio.CancelledError:
+            hurry = True
+            raise
+        finally:
+            if self.phase != "keeping":
+                self._doing("ending", f"ending the trial on {self._name}")
+            await self._change.close(hurry)
+
+    async def _follow(
+        self, decisions: Decisions, look: Callable[[], Awaitable[Decisions]], interval: float
+    ) -> Decisions:
+        """Carries out the first decision, or waits for one. Returns those that remain."""
+        try:
+            if not decisions:
                 await asyncio.sleep(interval)
-                await self._follow(await self._watch())
-        except _Overtaken as reason:
-            if trial := self._tuner.trial:
-                ended = (self.name, Action.ABANDON, trial.setting, self._setting_now())
-                await self._controls.record(Decision(*ended, str(reason)))
-
-    async def _follow(self, decisions: Decisions) -> None:
-        while decisions:
-            decision, *decisions = decisions
-            await self._controls.record(decision)
+                return await look() if self._is_judged() else []
+            decision = replace(decisions[0], engine=self._name)
+            if decision.action is Action.KEEP:
+                await self._keep(decision)
+                return []
+            await self._around.record(decision)
             if decision.action is Action.TRY:
-                decisions = await self._try(decision)
+                await self._try(decision.after)
             elif decision.action is Action.ROLL_BACK:
-                await self._roll_back(decision)
+                await self._undo()
+            return decisions[1:]
+        except Failed as failure:
+            return self._tuner.failed(str(failure), time.time(), failure.wrong_answers)
+        except CalledOff as reason:
+            if not self._change.runs_a_candidate and not self._is_stopped():
+                raise Overtaken(reason) from None
+            return self._tuner.call_off(str(reason), time.time())
 
-    async def _try(self, decision: Decision) -> Decisions:
-        label, peer = decision.after.label, self._peer()
-        launches = self._controls.config().launches
+    async def _try(self, setting: Setting) -> None:
+        self._setting, label, peer = setting, setting.label, self._peer()
         if peer is None:
-            return self._call_off("no other engine is in service")
-        self.activity = f"asking {peer.name} for answers to check {label} against"
-        answers = AnswerCheck(peer.client, self._pool.model)
+            raise CalledOff("no other engine is in service")
+        self._doing("preparing", f"asking {peer.name} for answers to check {label} against")
+        answers = AnswerCheck(peer.client, self.pool.model)
         try:
             await answers.prepare()
         except NoReference as error:
-            return self._call_off(f"{peer.name} gave no answers to compare with: {error}")
-
-        def objection() -> str | None:
-            """The launcher restarts one engine at a time, so a reload would wait for this one."""
-            if self._controls.config().launches != launches:
-                return "a reload has changed the launched engines"
-            return self._objection()
-
-        if why := objection():
-            return self._call_off(why)
-        self.activity = f"draining {self.name}, to try {label}"
-        self._check()
-        async with self._controls.launcher.holding(self.name):
-            self._check()
-            if self._controls.fleet.in_flight(self.name):
-                return self._call_off("its requests did not end in time")
-            if why := objection() or (None if self._peer() else "no other engine is in service"):
-                return self._call_off(why)
-            self.activity = f"restarting {self.name} with {label}"
-            # Rolled back within the same hold, so that no request can reach it in between.
-            for back in await self._start_unless(objection, decision.after, answers):
-                await self._controls.record(back)
-                await self._restore(back)
-                return []
-        self._tuner.started(time.time())
-        self.activity = f"comparing {label} on {self.name} with its peers"
-        return []
-
-    async def _start_unless(
-        self, objection: Callable[[], str | None], setting: Setting, answers: AnswerCheck
-    ) -> Decisions:
-        """Returns the decision to roll back, if it fails or there is an objection meanwhile."""
-        await self.supervisor.stop()  # apart from the start, which may be cancelled
-        self._failures = self.supervisor.failures
-        starting = asyncio.create_task(self._start(setting, answers))
-        try:
-            while not (await asyncio.wait([starting], timeout=_POLL))[0]:
-                if why := objection():
-                    return self._tuner.call_off(why, time.time())
-        finally:
-            starting.cancel()
-            await asyncio.wait([starting])
-        fault = starting.result()
-        return self._tuner.failed(fault[0], time.time(), whole_family=fault[1]) if fault else []
-
-    async def _start(self, setting: Setting, answers: AnswerCheck) -> tuple[str, bool] | None:
-        if not await self.supervisor.restart(setting):
-            return f"{setting.label} did not start; see {self.supervisor.launch.log}", False
-        self.activity = f"warming {self.name} and checking its answers"
-        return await answers.fault((await self._probed()).client)
-
-    async def _roll_back(self, decision: Decision) -> None:
-        while (
-            self._peer() is None
-            and (upstream := self._pool.upstream(self.name))
-            and upstream.in_service
-        ):
-            self.activity = f"waiting to roll {self.name} back: it is the last engine in service"
-            await asyncio.sleep(_POLL)
-        self._check()
-        self.activity = f"draining {self.name}, to roll it back"
-        async with self._controls.launcher.holding(self.name):
-            self._check()
-            await self._restore(decision)
-
-    async def _restore(self, decision: Decision) -> None:
-        self.activity = f"rolling {self.name} back to {decision.after.label}"
-        if await self.supervisor.restart(decision.after):
-            await self._probed()
-            self._tuner.started(time.time())
-        else:
-            self._tuner.failed("it did not start", time.time())  # its supervisor keeps trying
-
-    async def _watch(self) -> Decisions:
-        self._check()
-        upstream = self._pool.upstream(self.name)
-        if upstream is None:
-            raise _Overtaken("it now serves another model")
-        if self.supervisor.failures > self._failures:
-            return self._tuner.failed("it stopped under live traffic", time.time())
-        if upstream.breaker.open or (upstream.problem and self._peer()):
-            problem = upstream.problem or "too many of its requests failed"
-            return self._tuner.failed(f"under live traffic, {problem}", time.time())
-        if why := self._objection():
-            return self._tuner.call_off(why, time.time())
-        return await self._controls.look(self._pool)
-
-    def _call_off(self, reason: str) -> Decisions:
-        """Before a restart. The engine may still have the setting that lost the trial before."""
+            raise CalledOff(f"{peer.name} gave no answers to compare with: {error}") from None
+        await self._await_leave()
+        self._doing("draining", f"draining {self._name}, to try {label}")
+        await self._change.make_room(setting)
+        await self._await_leave()
+        if self._peer() is None:
+            raise CalledOff("no other engine is in service")
+        place = f"starting a canary of {self._name}" if self.target.uses_canary else ""
+        self._doing("starting", f"{place or f'restarting {self._name}'} with {label}")
+        await self._watching(self._start(setting, answers))
+        await self._change.admit()
         assert self._tuner.trial is not None
-        if self.supervisor.launch.setting == self._tuner.trial.origin:
-            raise _Overtaken(reason)
-        return self._tuner.call_off(reason, time.time())
+        self._tuner.trial.engine = self.engine
+        self._tuner.started(time.time())
+        self._doing("comparing", f"comparing {label} on {self.engine} with its peers")
 
-    def _objection(self) -> str | None:
-        config, trial = self._controls.config(), self._tuner.trial
-        if config.tuning.mode != "auto":
-            return "`tuning.mode` is no longer auto"
-        if trial and not is_allowed(trial.setting, self.supervisor.launch, config):
-            return f"{trial.setting.label} is no longer a candidate"
-        return None if self._controls.lease.held else "this replica has lost the tuner's lease"
+    async def _start(self, setting: Setting, answers: AnswerCheck) -> None:
+        client = await self._change.start(setting)
+        self._doing("checking", f"warming {self.engine} and checking its answers")
+        if fault := await answers.fault(client):
+            raise Failed(*fault)
+
+    async def _keep(self, decision: Decision) -> None:
+        """The tuner has ended its trial by now, so what goes wrong here is recorded here."""
+        try:
+            await self._await_leave(may_wait=True)
+            if self.target.uses_canary:
+                self._doing("keeping", f"rolling {decision.after.label} out to {self._name}")
+            action = await self._change.keep(decision.after)
+        except (CalledOff, Failed) as reason:
+            if isinstance(reason, Failed):
+                self._around.blame(self._name, decision.after)
+            back = self._name, Action.ROLL_BACK, decision.after, decision.before
+            await self._around.record(Decision(*back, str(reason)))
+            await self._undo()
+        else:
+            await self._around.record(replace(decision, action=action))
+
+    async def _undo(self) -> None:
+        while self._peer() is None and (runner := self._runner()) and runner.in_service:
+            self._doing("ending", f"waiting to take {self.engine} out: it is the last in service")
+            await asyncio.sleep(POLL)
+        self._doing("ending", f"rolling {self._name} back to {self.target.setting.label}")
+        await self._change.undo()
+        self._tuner.drop(time.time())
+
+    def _is_judged(self) -> bool:
+        """Raises if the trial must end. Otherwise says whether a verdict may be acted on."""
+        self._check()
+        runner = self._runner()
+        if runner is None and not self.target.is_deployment:
+            raise Overtaken("it now serves another model")
+        if runner is None:
+            raise Failed("under live traffic, its canary stopped being ready")
+        if runner.breaker.open or (runner.problem and self._peer()):
+            raise Failed(f"under live traffic, {runner.problem or 'too many requests failed'}")
+        why = hold(self._board, self._around.config().tuning)
+        if why and self.target.spare:  # giving up the GPU restarts nothing
+            raise CalledOff(f"the tuner is {why}")
+        return not why
+
+    async def _await_leave(self, may_wait: bool = False) -> None:
+        """Before a step that restarts something. Another replica may know of a pause."""
+        await self._board.sync()
+        self._check()
+        while why := hold(self._board, self._around.config().tuning):
+            if self.target.spare or not (may_wait or self._change.runs_a_candidate):
+                raise CalledOff(f"the tuner is {why}")
+            if self.phase == "draining":
+                return  # it is out of service already, and must restart either way
+            await asyncio.sleep(POLL)
+            self._check()
+
+    async def _watching(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        try:
+            while not (await asyncio.wait([task], timeout=POLL))[0]:
+                self._check()
+        finally:
+            task.cancel()
+
+            await asyncio.wait([task])
+        task.result()
 
     def _check(self) -> None:
-        if self._controls.launcher.supervisors.get(self.name) is not self.supervisor:
-            raise _Overtaken("its entry in the policy file changed")
+        self._change.check()
+        config, board = self._around.config(), self._board
+        if not config.tuning.acts:
+            raise CalledOff(f"`tuning.mode` is now {config.tuning.mode}")
+        if not is_allowed(self._setting, self.target, self.pool.targets, config):
+            raise CalledOff(f"{self._setting.label} is no longer a candidate")
+        if order := board.undoing(self._name, self._change.began):
+            raise CalledOff(order.note if order.verb == "pin" else "an operator rolled it back")
+        if board.pinned(self._name):
+            raise CalledOff("an operator pinned it")
+        if not self._lease.held and not hold(board, config.tuning):
+            raise CalledOff("this replica has lost the tuner's lease")
 
-    def _setting_now(self) -> Setting:
-        return self._controls.launcher.supervisors.get(self.name, self.supervisor).launch.setting
+    def _is_stopped(self) -> bool:
+        """Whether a restart has begun, which may have left the engine with no process."""
+        return self.phase in ("starting", "checking", "comparing")
+
+    def _doing(self, phase: str, activity: str) -> None:
+        self.phase, target = phase, self.target
+        self._board.running = Running(
+            target.name,
+            self._change.began,
+            phase,
+            activity,
+            target.models[0],
+            target.setting,
+            self._setting,
+        )
+
+    def _runner(self) -> Upstream | None:
+        upstream = self._around.fleet.upstreams.get(self.engine)
+        return upstream if upstream and upstream.model == self.pool.model else None
 
     def _peer(self) -> Upstream | None:
         """Another engine in service. A plain one is the best judge of answers."""
         peers = [
-            each for each in self._pool.upstreams if each.in_service and each.name != self.name
+            each for each in self.pool.upstreams if each.in_service and each.name != self.engine
         ]
         return min(
             peers, key=lambda upstream: (not upstream.plain, upstream.in_flight), default=None
         )
-
-    async def _probed(self) -> Upstream:
-        """The engine's upstream, once the health check has seen it or has had time to."""
-        deadline = time.monotonic() + _FIRST_PROBE
-        while upstream := self._controls.fleet.upstreams.get(self.name):
-            loaded = self.supervisor.phase is Phase.RUNNING
-            if not upstream.problem or not loaded or time.monotonic() > deadline:
-                return upstream
-            await asyncio.sleep(_POLL)
-        raise _Overtaken("its entry left the policy file")

@@ -84,6 +84,10 @@ end
 return 0
 """
 
+_SWAP = """
+if (redis.call('GET', KEYS[1]) or '') == ARGV[1] then return redis.call('SET', KEYS[1], ARGV[2]) end
+"""
+
 _SET_ASIDE = """
 if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('RENAME', KEYS[1], KEYS[2]) end
 """
@@ -132,6 +136,7 @@ class RedisStore:
         self._exchange = self._redis.register_script(_EXCHANGE)
         self._lease = self._redis.register_script(_LEASE)
         self._set_aside = self._redis.register_script(_SET_ASIDE)
+        self._swap = self._redis.register_script(_SWAP)
 
     async def exchange(self, offer: Offer) -> News:
         names = ("batches", "presences", "deadlines", "snapshot", "turn", f"head:{self.replica}")
@@ -173,6 +178,15 @@ class RedisStore:
             held = await self._lease(keys, [self.replica, action, int(term * 1e3), int(self._met)])
         self._met = True
         return bool(held)
+
+    async def controls(self) -> bytes:
+        async with self._step():
+            found: Any = await self._redis.get(self._key("controls"))
+        return bytes(found or b"")
+
+    async def swap_controls(self, old: bytes, new: bytes) -> bool:
+        async with self._step():
+            return bool(await self._swap([self._key("controls")], [old, new]))
 
     async def close(self) -> None:
         with contextlib.suppress(ConnectionError):

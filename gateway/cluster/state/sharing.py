@@ -20,6 +20,7 @@ from gateway.tasks import background
 from policies.routing.router import Router
 
 if TYPE_CHECKING:
+    from gateway.cluster.state.redis_store import RedisStore
     from gateway.cluster.state.replication import Replication
 
 SAVE_INTERVAL = 5.0  # seconds; the most that a crash can lose
@@ -34,6 +35,7 @@ class Sharing:
         self.peers = Peers(fleet, access)
         self.learning = Learning(router, self.peers)
         self.lease = Lease()
+        self.redis: RedisStore | None = None
         self._backend: Replication | Saving | None = None
         fleet.on_change.append(self.learning.retry)
         state = config.state
@@ -44,7 +46,7 @@ class Sharing:
             url = state.redis_url.get_secret_value()
             password = state.redis_password.get_secret_value() if state.redis_password else ""
             store = redis_store.RedisStore(url, state.namespace, secrets.token_hex(8), password)
-            self.lease = Lease(store)
+            self.redis, self.lease = store, Lease(store)
             self._backend = replication.Replication(store, self.learning, self.peers, fleet, warn)
         elif leads:
             self._backend = Saving(config.state_directory, self.learning, warn)

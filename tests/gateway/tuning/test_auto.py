@@ -10,7 +10,7 @@ import pytest
 from engines.emulator.options import Options
 from engines.emulator.server import emulate
 from gateway.config import load_config
-from gateway.tuning.journal import TuningJournal
+from gateway.tuning.journal import Step, TuningJournal
 from policies.settings import Setting
 from tests.support.gateways import CHAT, chat, policy, served, write_policy
 from tests.support.situations import GEMMA
@@ -110,7 +110,7 @@ def reload(gateway, path):
 def keep(path, setting):
     config = load_config(path)
     journal = TuningJournal(config.state_directory, print)
-    journal.keep(config.launches[0], setting)
+    journal.set_history(config.launches[0], (Step(time.time(), setting),))
     journal.save(journal.snapshot())
 
 
@@ -191,7 +191,7 @@ async def test_a_kept_setting_that_starts_to_crash_is_rolled_back_for_good(polic
         await gateway.status_of("b", "up")
         (tmp_path / "crash").touch()
         assert "keeps crashing" in await rolled_back(gateway)
-        (pool,) = gateway.gateway.tuner._pools.values()
+        (pool,) = gateway.gateway.tuner._pools.regroup()
         assert pool.tuner.memory.has_failed(Setting("mtp", 4), time.time())
         assert gateway.gateway.tuner.as_tuned(load_config(path).launches[0]).setting == Setting()
 
@@ -238,7 +238,7 @@ async def test_the_load_that_is_planned_for_includes_the_queues_of_all_workers(
 ):
     gateway = (await serve(await engine(), limits={"probe_interval": 0.05})).gateway
     monkeypatch.setattr(type(gateway.workers), "queued", 9)
-    await until(lambda: [pool.loads.usual(60) for pool in gateway.tuner._pools.values()] == [9])
+    await until(lambda: [pool.loads.usual(60) for pool in gateway.tuner._pools.regroup()] == [9])
 
 
 async def test_a_damaged_journal_is_set_aside_with_a_warning(engine, serve, tmp_path):

@@ -32,8 +32,8 @@ def test_a_journal_of_the_last_release_opens_whole(tmp_path):
     contents = policy([{"name": "b", "model": GEMMA}], launch={"args": "--time-scale 0.1"})
     (launch,) = load_config(write_policy(tmp_path, contents)).launches
     journal = opened(tmp_path)
-    assert [each["action"] for each in journal.describe()] == ["keep", "try", "roll_back", "try"]
-    assert journal.tuned(launch).setting == mtp(4)
+    assert [e.decision.action for e in journal.decisions] == ["try", "roll_back", "try", "keep"]
+    assert [step.setting for step in journal.history(launch)] == [mtp(4)]
     memory = journal.memory(f"{GEMMA} | 1 GPU", [launch])
     assert [each.setting for each in memory.evidence] == [PLAIN, mtp(4)]
     assert memory.has_failed(Setting("eagle3", 1), memory.rested_from)

@@ -9,8 +9,9 @@ import pytest
 from engines.emulator.options import Options
 from engines.emulator.server import emulate
 from gateway.config import load_config
-from gateway.tuning.journal import TuningJournal
+from gateway.tuning.journal import Step, TuningJournal
 from gateway.tuning.pools import is_allowed
+from gateway.tuning.targets import Target
 from policies.planning.evidence import Memory
 from policies.planning.lengths import ADAPTIVE
 from policies.planning.plans import Plan
@@ -35,7 +36,9 @@ def as_live(setting, fixed, batch=32):
 
 def allowed(tmp_path, setting, **sections):
     config = load_config(write_policy(tmp_path, policy([LAUNCHED], **sections)))
-    return is_allowed(setting, config.launches[0], config)
+    launch = config.launches[0]
+    target = Target(launch.name, (launch.model,), launch.setting, launch.setting, ())
+    return is_allowed(setting, target, [], config)
 
 
 def adaptive(setting):
@@ -84,8 +87,8 @@ def test_a_kept_setting_does_not_outlast_a_change_of_live_length(tmp_path):
         for on in (False, True)
     )
     journal = TuningJournal(tmp_path, print)
-    journal.keep(fixed, mtp(2))
-    assert journal.tuned(live).setting == LIVE_MTP
+    journal.set_history(fixed, (Step(1.0, mtp(2)),))
+    assert journal.history(fixed) and not journal.history(live)
 
 
 async def test_an_attached_engine_that_runs_the_plugin_gets_no_advice_on_lengths(stack, serve):

@@ -3,6 +3,7 @@
 import { adviceView, copyChange, tunerView } from "./advice.js";
 import { Failure, adminKey, get, remembered } from "./api.js";
 import { followPointer } from "./charts.js";
+import { controlsView, takeOrders } from "./controls.js";
 import { update } from "./dom.js";
 import { enginesView } from "./engines.js";
 import { clock, times } from "./format.js";
@@ -69,6 +70,7 @@ function draw(overview, history) {
   update($("weights"), weightsView(overview, history));
   update($("engines"), enginesView(overview, history));
   update($("tuner"), tunerView(overview.tuning, decisions));
+  update($("controls"), controlsView(overview.tuning));
 }
 
 function enter(state, trouble = "") {
@@ -121,5 +123,6 @@ document.addEventListener("visibilitychange", () => {
 document.documentElement.dataset.theme = theme.get();
 $("advice").addEventListener("click", copyChange);
 listenToRequests(refresh);
+takeOrders($("controls"), refresh);
 followPointer(main, $("readout"));
 refresh();

@@ -1,0 +1,1 @@
+"""The operator's controls over the tuner, which outlast restarts and reach every replica."""
