@@ -17,7 +17,7 @@ COPY --from=wheel /opt/wheel /opt/wheel
 # An environment of its own leaves vLLM's pins alone.
 RUN python3 -m pip install --no-cache-dir --target /opt/uv uv \
     && /opt/uv/bin/uv venv --no-cache --python python3 /opt/draftgate \
-    && /opt/uv/bin/uv pip install --no-cache --python /opt/draftgate "$(ls /opt/wheel/*.whl)[otel]" \
+    && /opt/uv/bin/uv pip install --no-cache --python /opt/draftgate "$(ls /opt/wheel/*.whl)[kubernetes,otel]" \
     && rm -r /opt/uv
 ENV DRAFTGATE_SERVER__HOST=0.0.0.0 \
     DRAFTGATE_SERVER__PORT=8000 \
@@ -30,7 +30,7 @@ CMD ["serve", "--config", "/etc/draftgate/policy.yaml"]
 
 FROM wheel AS environment
 RUN python3 -m venv --without-pip /opt/draftgate \
-    && python3 -m pip --python /opt/draftgate/bin/python install --no-cache-dir "$(ls /opt/wheel/*.whl)[otel]"
+    && python3 -m pip --python /opt/draftgate/bin/python install --no-cache-dir "$(ls /opt/wheel/*.whl)[kubernetes,otel]"
 
 FROM ${PYTHON_IMAGE} AS gateway
 COPY --from=environment /opt/draftgate /opt/draftgate

@@ -21,6 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))  # never a real cluster's
     for name in [name for name in os.environ if name.startswith("DRAFTGATE_")]:
         monkeypatch.delenv(name)
 

@@ -7,20 +7,14 @@ import re
 import shutil
 import subprocess
 import sys
-from itertools import pairwise
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
-import yaml
 from dockerfile_parse import DockerfileParser
 
-from engines.launch.command import with_plugin
-from engines.plugin import install
-from gateway.config import load_config
 from tests.support.gateways import CHAT, DRAFTGATE, ROOT, GatewayProcess, chat, policy, write_policy
 
-COMPOSE, KUBERNETES = ROOT / "deploy/compose", ROOT / "deploy/kubernetes"
+COMPOSE = ROOT / "deploy/compose"
 
 
 @pytest.fixture(autouse=True)
@@ -29,73 +23,14 @@ def _secrets(monkeypatch):
         monkeypatch.setenv(name, f"{name.lower()}/+=")  # as `openssl rand -base64` gives
 
 
-def resources():
-    files = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())["resources"]
-    return [each for file in files for each in yaml.safe_load_all((KUBERNETES / file).read_text())]
-
-
-def test_the_manifests_fit_the_kubernetes_schema():
-    version = kubernetes_validate.utils.latest_version()
-    assert (
-        len([kubernetes_validate.validate(each, version, strict=True) for each in resources()]) > 10
-    )
-
-
-def test_every_container_is_restarted_when_it_hangs():
-    pods = [
-        each["spec"]["template"]["spec"] for each in resources() if each["kind"] == "Deployment"
-    ]
-    containers = [container for pod in pods for container in pod["containers"]]
-    assert all("livenessProbe" in each for each in containers)
-    paths = {
-        each["livenessProbe"]["httpGet"]["path"] for each in containers if each["name"] == "vllm"
-    }
-    assert paths == {"/health_generate"}
-
-
 def test_the_compose_file_fits_its_schema():
     validate = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec"]
     assert subprocess.run([*validate, COMPOSE / "compose.yaml"]).returncode == 0
 
 
-@pytest.mark.parametrize("path", [COMPOSE / "policy/policy.yaml", KUBERNETES / "policy.yaml"])
-def test_the_policies_pass_check(path):
-    env = os.environ | {"HF_HUB_OFFLINE": "1"}
+def test_the_compose_policy_passes_check():
+    path, env = COMPOSE / "policy/policy.yaml", os.environ | {"HF_HUB_OFFLINE": "1"}
     assert subprocess.run([DRAFTGATE, "check", path], env=env).returncode == 0
-
-
-def test_the_kubernetes_policy_declares_what_each_deployment_runs():
-    found = {(each["kind"], each["metadata"]["name"]): each["spec"] for each in resources()}
-    for engine in load_config(KUBERNETES / "policy.yaml").engines:
-        name = f"vllm-{engine.name}"
-        service, pod = found["Service", name], found["Deployment", name]["template"]
-        assert (engine.url, engine.discover) == (f"http://{name}:8000", True)
-        assert (service["clusterIP"], service["selector"]) == ("None", pod["metadata"]["labels"])
-        args = pod["spec"]["containers"][0]["args"]
-        config = dict(pairwise(args)).get("--speculative-config", "null")
-        declared, flags = with_plugin(engine.setting, None) if engine.live_length else (None, ())
-        assert json.loads(config) == declared
-        assert {f"{flag}={value}" for flag, value in zip(flags[::2], flags[1::2], strict=True)} <= {
-            *args
-        }
-
-
-def test_the_init_container_puts_the_plugin_where_vllm_imports_it(tmp_path):
-    pods = [each["spec"]["template"]["spec"] for each in resources() if "template" in each["spec"]]
-    first, *others = [pod for pod in pods if "initContainers" in pod]
-    (init,) = first["initContainers"]
-    (mount,) = init["volumeMounts"]
-    for pod in (first, *others):
-        vllm = pod["containers"][0]
-        assert (
-            pod["initContainers"] == [init] and mount | {"readOnly": True} in vllm["volumeMounts"]
-        )
-        (path,) = [each["value"] for each in vllm["env"] if each["name"] == "PYTHONPATH"]
-        assert path == f"{mount['mountPath']}/{install.ARCHIVE}"
-    args = [str(tmp_path) if each == mount["mountPath"] else each for each in init["args"]]
-    subprocess.run([DRAFTGATE, *args], check=True)
-    bare = [sys.executable, "-S", "-P", "-c", "import engines.plugin.protocol"]
-    subprocess.run(bare, env={"PYTHONPATH": str(tmp_path / install.ARCHIVE)}, check=True)
 
 
 class Image:
@@ -150,7 +85,10 @@ async def test_the_dockerfiles_steps_give_a_gateway_that_passes_its_health_check
     command = json.loads(last["ENTRYPOINT"]) + json.loads(last["CMD"])
     env = dict(pair.split("=") for pair in last["ENV"].split())
     python = Path(command[0]).with_name("python")
-    subprocess.run([python, "-P", "-c", "import gateway.monitoring.tracing"], check=True)
+    subprocess.run(
+        [python, "-P", "-c", "import gateway.monitoring.tracing, gateway.kubernetes.api"],
+        check=True,
+    )
 
     def healthy(port):
         check = json.loads(last["HEALTHCHECK"].partition("CMD")[2])

@@ -8,6 +8,7 @@ import pytest
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CPU_VLLM = Path(os.environ.get("CPU_VLLM_HOME") or _CACHE / "draftgate/cpu-vllm")
+KUBERNETES = Path(os.environ.get("KUBERNETES_HOME") or CPU_VLLM.with_name("kubernetes")) / "bin"
 
 
 def require(program):

@@ -1,0 +1,226 @@
+"""Trials on a Deployment, under traffic and with no failed request."""
+
+import asyncio
+import shlex
+import signal
+
+import httpx
+import pytest
+
+from gateway.kubernetes.objects import is_canary, is_leaving, is_ready, is_unschedulable
+from tests.kubernetes.conftest import MTP, traffic
+from tests.support.gateways import CHAT, GatewayProcess, chat
+from tests.support.situations import DENSE
+from tests.support.tuning import decided, in_phase, order, report, story, waits_for
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.kubernetes
+
+CANARY = "vllm-main-canary"
+WON = [("try", "mtp-4"), ("keep", "mtp-4")]
+SLOWLY = {"trial_uptime": 600}  # a trial then stays in its comparison
+
+
+def speculates(pod):
+    return "--speculative-config" in pod["spec"]["containers"][0]["args"]
+
+
+async def test_a_winner_is_rolled_out_and_an_operator_rolls_it_back_from_another_pod(install):
+    site = await install(3, mode="auto")
+    written = await site.args()
+    async with site.gateway() as gateway, traffic(gateway) as answered:
+        assert (await decided(gateway, "keep"))["evidence"]["gain"] > 1.2
+        await site.runs("mtp-4", "mtp-4", "mtp-4")
+        await until(lambda: not report(gateway)["trial"])
+        assert story(gateway) == WON and f"main.{CANARY}" in answered
+        assert await site.events() == ["TrialStarted", "SettingKept"]
+        assert {each["declared"] for each in (await gateway.engines()).values()} == {"plain"}
+    conflict = await site.helm("upgrade", check=False)
+    assert conflict.returncode and "conflict" in conflict.stderr
+
+    async with site.gateway() as gateway, traffic(gateway):
+        await until(lambda: story(gateway) == WON)
+        (target,) = report(gateway)["targets"]
+        assert target["difference"].endswith("which the tuner kept, though its manifest says plain")
+        assert "returns to plain" in (await order(gateway, "rollback"))["message"]
+        await site.runs("plain", "plain", "plain")
+        assert await site.args() == written and not report(gateway)["targets"][0]["pinned"]
+    await site.helm("upgrade")
+    async with site.gateway() as gateway:
+        await until(lambda: report(gateway)["paused"])
+
+
+async def test_a_loser_is_removed_and_no_other_gateway_tries_it_again(install):
+    site = await install(3, mode="auto", engine={"speculative": MTP})
+    template = (await site.deployment())["spec"]["template"]
+    async with site.gateway() as gateway, traffic(gateway):
+        await decided(gateway, "roll_back")
+        await site.runs("mtp-4", "mtp-4", "mtp-4")
+        await until(lambda: not report(gateway)["trial"])
+    assert (await site.deployment())["spec"]["template"] == template
+    async with site.gateway() as gateway, traffic(gateway):
+        await waits_for(gateway, "no change is worth")
+        assert story(gateway) == [("try", "plain"), ("roll_back", "mtp-4")]
+    assert await site.events() == ["TrialStarted", "RolledBack"]
+
+
+async def test_a_canary_that_never_becomes_ready_is_removed_and_its_replica_returned(install):
+    site = await install(3, mode="auto")
+    await site.patch({"spec": {"progressDeadlineSeconds": 4}})
+    site.kubelet.loads = lambda pod: not is_canary(pod)
+    async with site.gateway() as gateway, traffic(gateway):
+        assert "not ready in 4 s" in (await decided(gateway, "roll_back"))["reason"]
+        await site.runs("plain", "plain", "plain")
+        await waits_for(gateway, "no change is worth")
+        assert story(gateway) == [("try", "mtp-4"), ("roll_back", "plain")]
+
+
+async def test_a_single_engine_is_tuned_on_an_extra_gpu_and_a_persons_undo_holds(install):
+    surging = {"strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}}
+    site = await install(1, gpus=2, mode="auto", extra_gpu=True, engine=surging)
+    async with site.gateway() as gateway, traffic(gateway):
+        await decided(gateway, "keep")
+        await site.runs("mtp-4")  # the canary gave its GPU to the rollout
+        await site.tool("kubectl", "rollout", "undo", "deployment/vllm-main")
+        await site.runs("plain")
+        await waits_for(gateway, "written by hand")
+        assert story(gateway) == WON
+
+
+async def test_a_rollout_that_gets_stuck_is_taken_back(install):
+    site = await install(2, gpus=3, mode="auto", extra_gpu=True)
+    await site.patch({"spec": {"progressDeadlineSeconds": 4}})
+    site.kubelet.loads = lambda pod: is_canary(pod) or not speculates(pod)
+    async with site.gateway() as gateway, traffic(gateway):
+        assert "progress deadline" in (await decided(gateway, "roll_back"))["reason"]
+        await site.runs("plain", "plain")
+
+
+async def test_with_argo_cd_in_charge_only_the_canary_changes_and_the_patch_is_handed_over(install):
+    site = await install(2, gpus=3, mode="auto")
+    await site.patch({"metadata": {"annotations": {"argocd.argoproj.io/tracking-id": "a"}}})
+    generation = (await site.deployment())["metadata"]["generation"]
+    async with site.gateway() as gateway:
+        await waits_for(gateway, "Argo CD manages its replicas")
+    async with site.gateway(extra_gpu=True) as gateway, traffic(gateway):
+        await decided(gateway, "hand_over")
+        await site.runs("plain", "plain")
+        await waits_for(gateway, "waits to be applied")
+        assert (await site.deployment())["metadata"]["generation"] == generation
+        assert await site.events() == ["TrialStarted", "PatchHandedOver"]
+        (proposal,) = report(gateway)["proposals"]
+        await site.tool(*shlex.split(proposal["command"]))
+        await site.runs("mtp-4", "mtp-4")
+        await until(lambda: not report(gateway)["proposals"])
+        (target,) = report(gateway)["targets"]
+        assert (target["pinned"], target["difference"]) == (False, None)
+
+
+async def test_a_trial_gives_way_to_scaling_to_an_edit_and_to_an_autoscaler(install):
+    site = await install(3, gpus=4, mode="auto", **SLOWLY)
+
+    async def abandoned(patch, *pods):
+        await in_phase(gateway, "comparing")
+        await order(gateway, "pause")  # so that the next trial waits until this test is ready
+        await site.patch(patch)
+        await site.runs(*pods)
+        await until(lambda: not report(gateway)["trial"])
+        assert story(gateway)[-1] == ("abandon", "plain")
+        return report(gateway)["decisions"][0]["reason"]
+
+    async with site.gateway() as gateway, traffic(gateway):
+        edit = {"spec": {"template": {"metadata": {"annotations": {"note": "by a person"}}}}}
+        assert "someone changed" in await abandoned(edit, *["plain"] * 3)
+        await order(gateway, "resume")
+        assert "scaled to 4" in await abandoned({"spec": {"replicas": 4}}, *["plain"] * 4)
+        await site.tool("kubectl", "autoscale", "deployment/vllm-main", "--max=8")
+        await until(lambda: "an autoscaler" in (report(gateway)["targets"][0]["obstacle"] or ""))
+
+
+async def test_routing_and_a_trial_outlast_a_restart_of_the_api_server(install, plane):
+    site = await install(3, mode="auto")
+    site.kubelet.loads = lambda pod: not is_canary(pod)
+    async with site.gateway() as gateway, traffic(gateway) as answered:
+        await until(lambda: site.kubelet.pods.get(CANARY, {}).get("status", {}).get("podIP"), 60)
+        plane.stop_api_server()
+        try:
+            warning = await until(lambda: gateway.gateway.warnings.get("kubernetes"))
+            assert "does not answer" in warning
+            enough = len(answered) + 20
+            await until(lambda: len(answered) > enough)
+        finally:
+            await asyncio.to_thread(plane.start_api_server)
+        site.kubelet.loads = lambda pod: True
+        await site.runs("mtp-4", "mtp-4", "mtp-4", timeout=100)
+        assert story(gateway) == WON
+        await until(lambda: not gateway.gateway.warnings)
+
+
+@pytest.mark.timeout(400)
+async def test_a_gateway_that_is_killed_at_each_step_leaves_its_successor_able_to_finish(
+    install, tmp_path
+):
+    """The checked traffic goes through a gateway that only routes, as it would through llm-d."""
+    site = await install(3, mode="auto")
+    kubelet, body = (
+        site.kubelet,
+        chat(model=DENSE, simulated={"workload": "math", "output_tokens": 40}),
+    )
+
+    async def feed(process):
+        async with httpx.AsyncClient(base_url=process.url, trust_env=False, verify=False) as http:
+            while True:
+                try:
+                    await http.post(CHAT, json=body)
+                except httpx.TransportError:
+                    await asyncio.sleep(0.2)
+
+    async def kill_when(reached, **tuning):
+        """Starts a gateway with no files of the last one's, and kills it at that step."""
+        old = kubelet.pods.get(CANARY, {}).get("metadata", {}).get("uid")
+
+        def canary():
+            pod = kubelet.pods.get(CANARY)
+            return pod if pod and pod["metadata"]["uid"] != old else None
+
+        with GatewayProcess(tmp_path, "--config", site.policy_file(**tuning)) as process:
+            feeding = asyncio.gather(*(feed(process) for _ in range(3)))
+            try:
+                await until(lambda: reached(canary()), 90)
+                process.stop(signal.SIGKILL)
+            finally:
+                feeding.cancel()
+                await asyncio.wait([feeding])
+        assert (await site.deployment())["spec"]["replicas"] == 2
+
+    async with (
+        site.gateway(mode="advise", state={"namespace": "other"}) as router,
+        traffic(router, 1),
+    ):
+        kubelet.ends = lambda pod: False
+        await kill_when(lambda pod: pod and is_unschedulable(pod))  # the replica is lent
+        await site.http.delete(f"{site.core}/pods/{CANARY}")  # as if it had died a step earlier
+        kubelet.ends, kubelet.loads = lambda pod: True, lambda pod: not is_canary(pod)
+        await kill_when(lambda pod: pod and pod["status"].get("podIP"))  # the canary loads
+        kubelet.loads = lambda pod: True
+        await kill_when(lambda pod: pod and is_ready(pod), **SLOWLY)  # it is compared
+        kubelet.loads = lambda pod: is_canary(pod) or not speculates(pod)
+        await kill_when(  # it is rolled out
+            lambda _: any(speculates(e) and not is_canary(e) for e in kubelet.pods.values())
+        )
+        kubelet.ends, kubelet.loads = lambda pod: not is_canary(pod), lambda pod: True
+        await kill_when(lambda _: is_leaving(kubelet.pods[CANARY]))  # the canary is removed
+        kubelet.ends = lambda pod: True
+        async with site.gateway(mode="advise"):
+            await site.runs("mtp-4", "mtp-4", "mtp-4")
+    events = await site.events()
+    assert events[:7] == ["TrialStarted", "TrialAbandoned"] * 3 + ["TrialStarted"]
+
+
+async def test_a_gateway_that_is_stopped_removes_its_canary(install):
+    site = await install(3, mode="auto")
+    site.kubelet.loads = lambda pod: not is_canary(pod)
+    async with site.gateway() as gateway, traffic(gateway):
+        await until(lambda: CANARY in site.kubelet.pods, 60)
+    await site.runs("plain", "plain", "plain")
+    assert await site.events() == ["TrialStarted", "TrialAbandoned"]
