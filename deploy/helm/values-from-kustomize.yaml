@@ -1,7 +1,8 @@
-# Takes over what `kubectl apply -k deploy/kubernetes` of release 0.1.0 made, under the same names.
+# The values behind deploy/kubernetes. With them, Helm takes over what `kubectl apply -k` made.
 # Set the replicas and settings to those that you run. docs/guides/kubernetes.md has the steps.
+rbac: {tune: false}
 engines:
-  defaults: {liveLength: false}
+  defaults: {liveLength: false, tune: "false"}
   deployments:
     - {name: plain, replicas: 1}
     - name: eagle3
@@ -18,6 +19,6 @@ engines:
         model: z-lab/Qwen3-8B-DFlash-b16
         num_speculative_tokens: 7
         attention_backend: TRITON_ATTN
-# Those manifests needed no storage class.
+# These two would need a storage class.
 modelCache: {enabled: false}
 redis: {storage: ""}

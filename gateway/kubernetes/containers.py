@@ -31,11 +31,6 @@ _SHELLS = ("sh", "bash", "ash", "dash", "zsh")
 _SERVER = re.compile(r"(^|/)vllm$|^vllm\.entrypoints\.")
 _REFERENCE = re.compile(r"\$\$|\$\((\w+)\)")
 _SHELL_REFERENCE = re.compile(r"\$\{?(\w+)\}?")
-_SHORTHAND = {
-    "--spec-method": "method",
-    "--spec-model": "model",
-    "--spec-tokens": "num_speculative_tokens",
-}
 
 
 def _is_vllms(word: str) -> bool:
@@ -82,13 +77,13 @@ class VllmContainer:
     @cached_property
     def setting(self) -> Setting | None:
         """None if it may be given elsewhere: in a file, a Secret or the image."""
-        found, text = self._flags, flags.text(self._flags, "--speculative-config")
-        short = {key: flags.text(found, flag) for flag, key in _SHORTHAND.items() if flag in found}
-        if not text and not short:
+        found = self._flags
+        if found.keys().isdisjoint(flags.SPECULATION):
             hidden = "--config" in found or any(word.startswith("$") for word in self._loose)
             return None if hidden or not self._is_vllm else Setting()
         try:
-            config = json.loads(text or "{}") | short
+            if not (config := flags.speculation(found)):
+                return Setting()
             live = flags.text(found, "--scheduler-cls") == protocol.SCHEDULER
             schedule, length = config.get(SCHEDULE_KEY), config.get("num_speculative_tokens")
             if live and schedule and is_capture_schedule(schedule, length):

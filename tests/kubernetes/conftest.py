@@ -61,8 +61,8 @@ class Site:
         self.values = write_policy(self.folder, contents | values, "values.json")
         await self.helm("install", "--create-namespace")
         request = await self.http.post(f"{self.core}/serviceaccounts/draftgate/token", json={})
-        token = request.json()["status"]["token"]
-        self.kubeconfig = self.plane.write_kubeconfig(self.folder / "kubeconfig", token)
+        self.token, path = request.json()["status"]["token"], self.folder / "kubeconfig"
+        self.kubeconfig = self.plane.write_kubeconfig(path, self.token, self.namespace)
         self.policy = yaml.safe_load(
             (await self.get("configmaps/draftgate"))["data"]["policy.yaml"]
         )

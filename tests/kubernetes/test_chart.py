@@ -17,10 +17,12 @@ from gateway.kubernetes.containers import VllmContainer
 from policies.settings import Setting
 from tests.support.control_plane import CHART
 from tests.support.gateways import DRAFTGATE, ROOT, write_policy
+from tests.support.programs import KUBERNETES
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.kubernetes
 
+MANIFESTS = ROOT / "deploy/kubernetes"
 VALUES = sorted(CHART.glob("values*.yaml"))
 
 
@@ -34,6 +36,10 @@ def render(plane, *args):
     text = plane.tool("helm", "template", "draftgate", CHART, *args).stdout
     found = filter(None, yaml.safe_load_all(text))
     return {(each["kind"], each["metadata"]["name"]): each for each in found}
+
+
+def is_service(resource):
+    return resource["kind"] == "Service"
 
 
 def pod_of(resources, name):
@@ -59,7 +65,7 @@ def monitoring(plane):
             body = {"metadata": {"name": f"{names['plural']}.{group}"}, "spec": spec}
             path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
             http.post(path, json=body).raise_for_status()
-        wait_for(lambda: len(http.get(f"/apis/{group}/v1").json().get("resources", ())) == 2)
+        wait_for(lambda: http.get(f"/apis/{group}/v1").text.count('"singularName"') == 2)
 
 
 @pytest.mark.parametrize("values", VALUES[1:], ids=lambda path: path.stem)
@@ -78,8 +84,8 @@ def test_the_chart_passes_lint_is_accepted_and_writes_a_valid_policy(
     assert resources["PrometheusRule", "draftgate"]["spec"] == alerts
     for (kind, name), each in resources.items():
         if kind == "ServiceMonitor":
-            labels = resources["Service", name]["metadata"]["labels"]
-            assert each["spec"]["selector"]["matchLabels"] == labels
+            labels = [e["metadata"].get("labels") for e in resources.values() if is_service(e)]
+            assert each["spec"]["selector"]["matchLabels"] in labels
         if kind == "Deployment":
             assert all("livenessProbe" in one for one in pod_of(resources, name)["containers"])
 
@@ -129,26 +135,46 @@ def test_replicas_without_redis_are_refused(plane, tmp_path):
     assert "Several replicas need Redis" in refusal.stderr
 
 
-def test_the_chart_takes_over_what_the_last_release_deployed(plane):
-    def kubectl(*args):
-        return plane.tool("kubectl", "--namespace", "released", *args).stdout
+def test_the_kustomize_manifests_are_what_the_chart_renders(plane, tmp_path):
+    env = {"PATH": f"{KUBERNETES}:{os.defpath}", "KUBECONFIG": str(plane.admin)}
+    subprocess.run([ROOT / "scripts/render-manifests", tmp_path], check=True, env=env)
+    rendered = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    committed = {path.name: path.read_text() for path in MANIFESTS.iterdir()}
+    del committed["kustomization.yaml"]
+    assert committed == rendered, "run scripts/render-manifests"
 
-    def deployments():
-        found = json.loads(kubectl("get", "deployments", "-o", "json"))["items"]
+
+APPLY = ("kubectl", "apply", "-k", MANIFESTS)
+TAKE_OVER = (
+    *("helm", "install", "draftgate", CHART, "-f", CHART / "values-from-kustomize.yaml"),
+    *("--take-ownership", "--force-conflicts"),
+)
+
+
+@pytest.mark.parametrize("steps", [[APPLY, TAKE_OVER], [TAKE_OVER]], ids=["kustomize", "helm"])
+def test_what_the_last_release_deployed_is_upgraded_in_place(plane, steps, request):
+    namespace = f"released-{request.node.callspec.id}"
+
+    def kubectl(*args):
+        return plane.tool("kubectl", "--namespace", namespace, *args).stdout
+
+    def deployed():
+        found = json.loads(kubectl("get", "deployments,services", "-o", "json"))["items"]
         return {
-            each["metadata"]["uid"]: (
+            each["metadata"]["uid"]: each["spec"]["selector"]
+            if is_service(each)
+            else (
                 each["spec"]["replicas"],
                 VllmContainer.of(each["spec"]["template"]["spec"]).setting,
             )
             for each in found
         }
 
-    kubectl("create", "namespace", "released")
+    kubectl("create", "namespace", namespace)
     kubectl("apply", "-f", ROOT / "tests/released/manifests.yaml")
-    before = deployments()
-    plane.tool(
-        *("helm", "install", "draftgate", CHART, "--namespace", "released"),
-        *("-f", CHART / "values-from-kustomize.yaml", "--take-ownership", "--force-conflicts"),
-    )
-    assert deployments() == before and len(before) == 5
-    assert "kubernetes:" in kubectl("get", "configmap", "draftgate", "-o", "yaml")
+    before = deployed()
+    for step in steps:
+        plane.tool(*step, "--namespace", namespace)
+        assert deployed() == before and len(before) == 10
+        assert "kubernetes:" in kubectl("get", "configmap", "draftgate", "-o", "yaml")
+        kubectl("get", "pods", f"--as=system:serviceaccount:{namespace}:draftgate")

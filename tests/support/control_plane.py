@@ -75,15 +75,16 @@ class ControlPlane:
         headers = {"authorization": f"Bearer {self.token}"}
         return kind(base_url=self.url, headers=headers, verify=context, trust_env=False, timeout=30)
 
-    def write_kubeconfig(self, path, token):
+    def write_kubeconfig(self, path, token, namespace="default"):
         authority = base64.b64encode(self.authority.read_bytes()).decode()
         cluster = {"server": self.url, "certificate-authority-data": authority}
+        context = {"cluster": "test", "user": "test", "namespace": namespace}
         contents = {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": "test", "cluster": cluster}],
             "users": [{"name": "test", "user": {"token": token}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "contexts": [{"name": "test", "context": context}],
             "current-context": "test",
         }
         path.write_text(json.dumps(contents))

@@ -14,11 +14,6 @@
 {{- if not $engines }}
   {{- fail "There are no engines: set engines.enabled, or list yours under policy.engines." }}
 {{- end }}
-{{- range $engines }}
-  {{- if and .kubernetes (not .kubernetes.namespace) }}
-    {{- $_ := set .kubernetes "namespace" $.Release.Namespace }}
-  {{- end }}
-{{- end }}
 {{- $state := dict "namespace" .Release.Name }}
 {{- if .Values.redis.enabled }}
   {{- $_ := set $state "redis_url" (printf "redis://%s-redis:6379" .Release.Name) }}

@@ -83,18 +83,18 @@ spec:
         {{- if $cache.enabled }}
         - {name: cache, persistentVolumeClaim: {claimName: {{ $cache.existingClaim | default (printf "%s-cache" $app) }}}}
         {{- end }}
-{{- end }}
 ---
-# For Prometheus. The gateway finds the pods through the API server.
+# For Prometheus, and for a policy file with `discover: true`.
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ $app }}
+  name: {{ $app }}-{{ .name }}
   labels: {app: {{ $app }}}
 spec:
   clusterIP: None
-  selector: {app: {{ $app }}}
-  ports: [{name: http, port: 8000, targetPort: http}]
+  selector: {{ $labels }}
+  ports: [{name: http, port: {{ int $engine.port }}}]
+{{- end }}
 {{- if and $cache.enabled (not $cache.existingClaim) }}
 ---
 apiVersion: v1

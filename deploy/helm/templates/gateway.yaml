@@ -1,11 +1,4 @@
 {{- $name := .Release.Name }}
-apiVersion: v1
-kind: ConfigMap
-metadata: {name: {{ $name | quote }}}
-data:
-  policy.yaml: |
-    {{- include "draftgate.policy" . | nindent 4 }}
----
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: {{ $name | quote }}}

@@ -2,16 +2,19 @@
 {{- $controls := printf "draftgate-tuning-%s" (regexReplaceAll "[._]" (lower $policy.state.namespace) "-") }}
 {{- $namespaces := list }}
 {{- range $policy.engines }}
-  {{- with .kubernetes }}{{ $namespaces = append $namespaces .namespace }}{{ end }}
+  {{- with .kubernetes }}{{ $namespaces = append $namespaces (.namespace | default $.Release.Namespace) }}{{ end }}
 {{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: {{ .Release.Name | quote }}}
 {{- range $index, $namespace := uniq $namespaces }}
+{{- /* The release's own namespace is left unnamed, so that the output can be applied in any. */}}
+{{- $abroad := ne $namespace $.Release.Namespace }}
+{{- $where := ternary (printf ", namespace: %q" $namespace) "" $abroad }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: {{ $.Release.Name | quote }}, namespace: {{ $namespace | quote }}}
+metadata: {name: {{ $.Release.Name | quote }}{{ $where }}}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
@@ -28,14 +31,14 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: {{ $.Release.Name | quote }}, namespace: {{ $namespace | quote }}}
+metadata: {name: {{ $.Release.Name | quote }}{{ $where }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $.Release.Name | quote }}}
-subjects: [{kind: ServiceAccount, name: {{ $.Release.Name | quote }}, namespace: {{ $.Release.Namespace | quote }}}]
+subjects: [{kind: ServiceAccount, name: {{ $.Release.Name | quote }}{{ if $abroad }}, namespace: {{ $.Release.Namespace | quote }}{{ end }}}]
 {{- if eq $index 0 }}
 ---
 # The gateway keeps the tuner's pauses, pins and proposals here. An upgrade leaves its data alone.
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: {{ $controls }}, namespace: {{ $namespace | quote }}}
+metadata: {name: {{ $controls }}{{ $where }}}
 {{- end }}
 {{- end }}

@@ -10,7 +10,8 @@ from tests.support.tuning import report, waits_for
 
 
 async def test_an_operator_rolls_back_resumes_rejects_and_pins(policy_file, page):  # noqa: F811
-    async with served(kept(policy_file("approve", lengths=[4]), 4)) as gateway:
+    candidates = [{"method": name, "lengths": [4]} for name in ("mtp", "eagle3")]
+    async with served(kept(policy_file("approve", candidates=candidates), 4)) as gateway:
         await runs(gateway, "mtp-4")
         await page.goto(f"{gateway.url}/dashboard")
         controls = page.locator("#controls")
@@ -27,7 +28,7 @@ async def test_an_operator_rolls_back_resumes_rejects_and_pins(policy_file, page
         await expect(controls.get_by_role("status")).to_contain_text("may change b again")
 
         async with traffic(gateway):
-            await waits_for(gateway, "approval to try")
+            await waits_for(gateway, "approval to try eagle3-4")
         await poll(page)
         await expect(controls.get_by_role("button", name="Approve")).to_be_visible()
         await press("Reject")
