@@ -1,5 +1,6 @@
 # The values behind deploy/kubernetes. With them, Helm takes over what `kubectl apply -k` made.
 # Set the replicas and settings to those that you run. docs/guides/kubernetes.md has the steps.
+policy: {state: {namespace: default}}
 rbac: {tune: false}
 engines:
   defaults: {liveLength: false, tune: "false"}

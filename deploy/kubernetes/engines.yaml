@@ -59,7 +59,7 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 150      
+      terminationGracePeriodSeconds: 150
       containers:
         - name: vllm
           image: "vllm/vllm-openai-rocm:v0.35.0"
@@ -70,7 +70,7 @@ spec:
             - --enable-per-request-metrics
             - "--reasoning-parser=qwen3"
             - "--enable-auto-tool-choice"
-            - "--tool-call-parser=hermes"            
+            - "--tool-call-parser=hermes"
             - --max-num-seqs=256
           env:
             - {name: VLLM_NO_USAGE_STATS, value: "1"}
@@ -106,7 +106,7 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 150      
+      terminationGracePeriodSeconds: 150
       containers:
         - name: vllm
           image: "vllm/vllm-openai-rocm:v0.35.0"
@@ -117,7 +117,7 @@ spec:
             - --enable-per-request-metrics
             - "--reasoning-parser=qwen3"
             - "--enable-auto-tool-choice"
-            - "--tool-call-parser=hermes"            
+            - "--tool-call-parser=hermes"
             - --max-num-seqs=256
             - --per-request-spec-decode-metrics=summary
             - --speculative-config
@@ -156,7 +156,7 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 150      
+      terminationGracePeriodSeconds: 150
       containers:
         - name: vllm
           image: "vllm/vllm-openai-rocm:v0.35.0"
@@ -167,7 +167,7 @@ spec:
             - --enable-per-request-metrics
             - "--reasoning-parser=qwen3"
             - "--enable-auto-tool-choice"
-            - "--tool-call-parser=hermes"            
+            - "--tool-call-parser=hermes"
             - --max-num-seqs=256
             - --per-request-spec-decode-metrics=summary
             - --speculative-config

@@ -30,7 +30,7 @@ spec:
       automountServiceAccountToken: true
       enableServiceLinks: false  # they would arrive as DRAFTGATE_* variables
       terminationGracePeriodSeconds: 135  # with preStop, and 10 s to spare
-      securityContext: {runAsNonRoot: true, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}      
+      securityContext: {runAsNonRoot: true, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: gateway
           image: "draftgate:0.1.0"

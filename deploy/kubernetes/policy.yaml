@@ -19,7 +19,7 @@ engines:
     selector: app=vllm,setting=dflash
   name: dflash
 state:
-  namespace: draftgate
+  namespace: default
   redis_password: ${REDIS_PASSWORD}
   redis_url: redis://draftgate-redis:6379
 tuning:

@@ -6,7 +6,7 @@ metadata: {name: "draftgate"}
 # The gateway keeps the tuner's pauses, pins and proposals here. An upgrade leaves its data alone.
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: draftgate-tuning-draftgate}
+metadata: {name: draftgate-tuning-default}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -15,7 +15,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
   - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [draftgate-tuning-draftgate], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [draftgate-tuning-default], verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -17,7 +17,7 @@ spec:
       labels: {app: draftgate-redis}
     spec:
       automountServiceAccountToken: false
-      securityContext: {runAsNonRoot: true, runAsUser: 999, fsGroup: 999}      
+      securityContext: {runAsNonRoot: true, runAsUser: 999, fsGroup: 999}
       containers:
         - name: redis
           image: "redis:7-alpine"

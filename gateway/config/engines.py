@@ -296,6 +296,10 @@ class EngineConfig(Arguments):
         return not self.url and not self.kubernetes
 
     @property
+    def finds_pods(self) -> bool:
+        return self.discover or self.kubernetes is not None
+
+    @property
     def setting(self) -> Setting | None:
         """None where the file doesn't say how an attached engine speculates."""
         if self.speculative:

@@ -9,6 +9,7 @@ from engines.launch import catalog
 from gateway.config import Config, EngineConfig
 from gateway.tuning.pools import Pool, setting_of, undeclared_on
 from gateway.tuning.replies import Change, describe, reply
+from gateway.tuning.targets import target_name
 from policies.planning import capacity, running
 from policies.planning.advice import Advice
 from policies.planning.plans import PlannedEngine, Situation
@@ -30,10 +31,16 @@ class Question:
     tuned: frozenset[str] = frozenset()  # engines that the tuner changes by itself
 
     @classmethod
-    def about(cls, pool: Pool, situation: Situation | None, config: Config, now: float) -> Self:
+    def about(
+        cls, pool: Pool, situation: Situation | None, config: Config, free: set[str], now: float
+    ) -> Self:
+        """`free` names the targets that no pause, pin or obstacle keeps the tuner from."""
         entries = {entry.name: entry for entry in config.engines}
         settings = {upstream: setting_of(upstream) for upstream in pool.upstreams}
-        engines = [Change(e.name, entries.get(e.endpoint.entry), s, s) for e, s in settings.items()]
+        engines = [
+            Change(each.name, entries.get(each.endpoint.entry), own, own, each.endpoint.deployment)
+            for each, own in settings.items()
+        ]
         own = {upstream.endpoint.entry for upstream in pool.upstreams}
         only = not any(entry.model not in (None, pool.model) for entry in config.engines)
         kin = [e for e in config.engines if e.name in own or e.model == pool.model or only]
@@ -41,8 +48,13 @@ class Question:
             failed = pool.tuner.memory.has_failed
             sound = [each for each in situation.candidates if not failed(each, now)]
             situation = replace(situation, candidates=tuple(sound))
-        auto = config.tuning.mode == "auto" and len(engines) > 1
-        tuned = frozenset(each.name for each in pool.upstreams if auto and each.endpoint.phase)
+        can_try = len(engines) > 1 or any(target.spare for target in pool.targets)
+        auto = config.tuning.mode == "auto" and can_try
+        tuned = frozenset(
+            each.name
+            for each in pool.upstreams
+            if each.endpoint.canary or (auto and target_name(each) in free)
+        )
         loads, least = pool.loads.range(), config.tuning.min_gain
         return cls(pool.model, engines, kin, situation, loads, least, tuned)
 
@@ -52,12 +64,10 @@ class Question:
         names = (name for n in count(len(taken) + 1) if (name := f"engine-{n}") not in taken)
         engines = self.engines[:size]
         if size < len(self.engines):  # every Deployment's replica count must then be stated
-            engines = [
-                replace(e, before=None) if e.entry and e.entry.discover else e for e in engines
-            ]
+            engines = [replace(e, before=None) if e.is_pod else e for e in engines]
         for copied, _ in zip(cycle(self.engines), range(size - len(engines))):
-            entry = copied.entry if copied.entry and copied.entry.discover else None
-            engines.append(Change(next(names), entry, None, copied.after))
+            entry = copied.entry if copied.is_pod else None
+            engines.append(replace(copied, engine=next(names), entry=entry, before=None))
         planned = tuple(PlannedEngine(each.engine, each.after) for each in engines)
         situation = self.situation and replace(self.situation, engines=planned)
         return replace(self, engines=engines, situation=situation, tuned=frozenset())

@@ -26,6 +26,11 @@ class Change:
     entry: EngineConfig | None  # None for an engine that the policy file does not have
     before: Setting | None
     after: Setting
+    deployment: str | None = None  # NAMESPACE/NAME, where Kubernetes has told it
+
+    @property
+    def is_pod(self) -> bool:
+        return self.entry is not None and self.entry.finds_pods
 
 
 def reply(
@@ -80,7 +85,7 @@ def _as_one(changes: Sequence[str]) -> str:
 
 def assign(pool: Sequence[Setting], entries: Sequence[EngineConfig]) -> list[Change]:
     """Give a pool's settings to a policy file's engines, changing few. Others are made up."""
-    if deployments := [entry for entry in entries if entry.discover]:
+    if deployments := [entry for entry in entries if entry.finds_pods]:
         return [Change(f"pod-{n}", deployments[0], None, new) for n, new in enumerate(pool, 1)]
     names = (f"engine-{n}" for n in count(1) if all(e.name != f"engine-{n}" for e in entries))
     listed = [(entry.name, entry, entry.setting) for entry in entries[: len(pool)]]
@@ -101,10 +106,28 @@ def _staying_live(before: Setting | None, after: Setting) -> Setting:
 
 def describe(changes: Sequence[Change], entries: Sequence[EngineConfig] = ()) -> str:
     """`entries` are the policy file's for this model, even those that have no engine now."""
-    pods = [each for each in changes if each.entry and each.entry.discover]
-    others = [each for each in changes if each not in pods and each.before != each.after]
-    deployments = [entry for entry in entries if entry.discover]
-    return "\n".join([*_policy_lines(others), *_kubectl_lines(pods, deployments)])
+    others = [each for each in changes if not each.is_pod and each.before != each.after]
+    pods = [each for each in changes if _deployment(each)]
+    loose = Counter(
+        (each.entry.name, each.after)
+        for each in changes
+        if each.entry and each.is_pod and not _deployment(each) and each.before != each.after
+    )
+    lines = [f"# Run {n} pod(s) of {name} {_flag(new)}" for (name, new), n in loose.items()]
+    by_dns = [entry for entry in entries if entry.discover]
+    return "\n".join([*_policy_lines(others), *_kubectl_lines(pods, by_dns), *lines])
+
+
+def _deployment(change: Change) -> str:
+    """As kubectl takes it. Empty if the engine is not known to be a Deployment's pod."""
+    if change.deployment:
+        namespace, _, name = change.deployment.partition("/")
+        return f"deployment/{name} -n {namespace}"
+    return _named_after(change.entry) if change.entry and change.entry.discover else ""
+
+
+def _named_after(entry: EngineConfig) -> str:
+    return f"deployment/vllm-{entry.name}"
 
 
 def _policy_lines(changes: Sequence[Change]) -> list[str]:
@@ -126,11 +149,12 @@ def _policy_lines(changes: Sequence[Change]) -> list[str]:
 
 def _kubectl_lines(pods: Sequence[Change], entries: Sequence[EngineConfig]) -> list[str]:
     """Scale up before scaling down, and reuse a Deployment that would be left empty."""
-    present = Counter(pod.entry.name for pod in pods if pod.entry and pod.before is not None)
+    present = Counter(_deployment(pod) for pod in pods if pod.before is not None)
     unseen = bool(pods) and not present  # advice from a sweep knows no replica counts
-    present.update(entry.name for entry in entries if unseen)
-    wanted = Counter(pod.entry.name for pod in pods if pod.entry and pod.before == pod.after)
-    homes = {entry.setting: entry.name for entry in entries}
+    present.update(_named_after(entry) for entry in entries if unseen)
+    wanted = Counter(_deployment(pod) for pod in pods if pod.before == pod.after)
+    homes = {entry.setting: _named_after(entry) for entry in entries}
+    homes |= {pod.before: _deployment(pod) for pod in pods if pod.deployment and pod.before}
     homeless: Counter[Setting] = Counter()
     for pod in pods:
         if pod.before != pod.after and pod.after in homes:
@@ -141,14 +165,14 @@ def _kubectl_lines(pods: Sequence[Change], entries: Sequence[EngineConfig]) -> l
     for setting, replicas in homeless.items():
         if emptied := next((name for name in present if not wanted[name]), None):
             wanted[emptied] = replicas
-            lines.append(f"# Run deployment/vllm-{emptied} {_flag(setting)}")
+            lines.append(f"# Run {emptied} {_flag(setting)}")
         else:
             lines.append(f"# Copy a Deployment, for {replicas} more pod(s), {_flag(setting)}")
-        if not undeclared_on(setting):
+        if entries and not undeclared_on(setting):
             lines.append(f"# In its policy entry, speculative: {json.dumps(setting.to_config())}")
     scaled = [name for name in {**present, **wanted} if unseen or wanted[name] != present[name]]
     return lines + [
-        f"kubectl scale deployment/vllm-{name} --replicas={wanted[name]}"
+        f"kubectl scale {name} --replicas={wanted[name]}"
         for name in sorted(scaled, key=lambda name: present[name] - wanted[name])
     ]
 

@@ -31,7 +31,7 @@ from gateway.tuning.guard import Guard
 from gateway.tuning.journal import TuningJournal
 from gateway.tuning.pools import Pools
 from gateway.tuning.replies import joined
-from gateway.tuning.status import Status, difference
+from gateway.tuning.status import Status, difference, obstacle
 from gateway.tuning.targets import Driver, Overtaken, Surroundings, Target
 from gateway.tuning.turns import LOOK, Turns
 from policies.planning.tuner import Action, Decision
@@ -157,9 +157,12 @@ class Tuning:
         return [target for driver in self._drivers for target in driver.targets()]
 
     def _questions(self) -> list[Question]:
-        config, now = self._config, time.time()
+        config, board, now = self._config, self._board, time.time()
+        free = {
+            each.name for each in self._targets() if not (board.paused or obstacle(each, board))
+        }
         return [
-            Question.about(pool, self._pools.situation(pool), config, now)
+            Question.about(pool, self._pools.situation(pool), config, free, now)
             for pool in self._pools.regroup()
         ]
 

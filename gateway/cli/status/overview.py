@@ -189,6 +189,9 @@ def _tuner(state: Json) -> Iterator[RenderableType]:
     tuning = state["tuning"]
     doing = tuning["activity"] or tuning["waiting"] or "idle"
     yield text(f"Tuner ({tuning['mode']}): ", "bold") + text(doing)
+    for target in tuning.get("targets", ()):
+        if target["difference"]:
+            yield text(f"{target['difference']}.", "yellow")
     for each in tuning["decisions"][:_MOST_DECISIONS]:
         when = time.strftime("%d %b %H:%M", time.localtime(each["time"]))
         change = f"{each['engine']}, {each['from']} to {each['to']}"
