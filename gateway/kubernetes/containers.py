@@ -85,7 +85,7 @@ class VllmContainer:
             if not (config := flags.speculation(found)):
                 return Setting()
             live = flags.text(found, "--scheduler-cls") == protocol.SCHEDULER
-            schedule, length = config.get(SCHEDULE_KEY), config.get("num_speculative_tokens")
+            schedule, length = config.get(SCHEDULE_KEY), config.get("num_speculative_tokens", 0)
             if live and schedule and is_capture_schedule(schedule, length):
                 del config[SCHEDULE_KEY]
             setting = Speculative.model_validate(config).setting
