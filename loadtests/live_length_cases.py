@@ -20,16 +20,16 @@ from statistics import fmean
 
 from engines import published
 from engines.plugin.graphs import SCHEDULE_KEY
-from engines.simulator import day, pools
+from engines.simulator import pools
 from engines.simulator.assumptions import DEFAULT
+from engines.simulator.draws import eased
 from engines.simulator.profiles import Profile, profile, vllm_method
 from engines.simulator.reports import RunStats, combine
 from engines.simulator.sequences import Job
 from engines.simulator.shapes import BLOCK_METHODS
 from engines.simulator.simulation import Simulation
-from engines.simulator.tapes import eased
 from engines.simulator.traces import Trace
-from engines.simulator.traffic import Traffic
+from engines.simulator.traffic import HOUR, HOURS, Traffic
 from loadtests.tuning_runs import candidates, retune
 from policies.lengths.rule import draft_lengths
 from policies.requests import CHAT, MATH, WORKLOADS, Label
@@ -185,15 +185,15 @@ def jump(case: Case, name: str) -> Ratios:
 
 def whole_day(case: Case, tuner: bool = False) -> Ratios:
     def tokens(setting: Setting) -> float:
-        return combine(day.run_day(case.start(setting), case.size * day.HOUR / 2)).tokens
+        return combine(case.start(setting).run_day(case.size * HOUR / 2)).tokens
 
     def mix_at(batch: int) -> Mix:
-        return min(day.HOURS, key=lambda hour: abs(log(hour.load / batch))).mix
+        return min(HOURS, key=lambda hour: abs(log(hour.load / batch))).mix
 
     ratios = _against_hindsight(case, tokens, DEFAULT.published_context, mix_at)
     if tuner:
-        hour = case.size * day.HOUR
-        left, tuned = _with_tuner(case, lambda run: combine(day.run_day(run, hour)), hour)
+        hour = case.size * HOUR
+        left, tuned = _with_tuner(case, lambda run: combine(run.run_day(hour)), hour)
         ratios["restarting tuner"] = ratios["published best"] * left.tokens / tuned.tokens
     return ratios
 

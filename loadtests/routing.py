@@ -9,7 +9,7 @@ import argparse
 import sys
 from statistics import fmean
 
-from engines.simulator.yardsticks import IDEALS
+from engines.simulator.baselines import IDEALS
 from loadtests.routing_cases import DENSE, EXPERTS, Case, measure, parse_options
 
 GOALS = {"least_load": 0.99, "ideal": 0.97}  # the least speed of `adaptive` over each

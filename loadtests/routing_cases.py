@@ -15,7 +15,6 @@ from engines import published
 from engines.plugin.graphs import SCHEDULE_KEY
 from engines.simulator import pools
 from engines.simulator.assumptions import DEFAULT
-from engines.simulator.day import run_day
 from engines.simulator.reports import RunStats, combine
 from engines.simulator.simulation import Simulation
 from engines.simulator.traces import Trace
@@ -126,7 +125,7 @@ def other_hardware(run: Simulation, case: Case) -> RunStats:
 
 
 def day(run: Simulation, case: Case) -> RunStats:
-    return combine(run_day(run, hour=15))
+    return combine(run.run_day(hour=15))
 
 
 def replay(run: Simulation, case: Case) -> RunStats:

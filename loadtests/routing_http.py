@@ -62,7 +62,7 @@ CONTENDERS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class HttpRound:
     speed: float  # tokens a simulated second
     in_engines: float
     gateway_cpu: float  # cores
@@ -70,7 +70,7 @@ class Run:
     failures: int
 
 
-async def run_once(contender: Contender, flags: argparse.Namespace, seed: int) -> Run:
+async def run_once(contender: Contender, flags: argparse.Namespace, seed: int) -> HttpRound:
     async with contextlib.AsyncExitStack() as stack:
         engines = [
             await stack.enter_async_context(emulate(Options(flags.target, each, flags.time_scale)))
@@ -92,7 +92,7 @@ async def run_once(contender: Contender, flags: argparse.Namespace, seed: int) -
 
 async def _measure(
     gateway: Proxy, engines: list[Emulator], tally: TrafficCounts, flags: argparse.Namespace
-) -> Run:
+) -> HttpRound:
     def totals() -> tuple[float, ...]:
         tokens = sum(engine.simulated.counters().generated for engine in engines)
         return time.monotonic(), tokens, gateway.cpu_seconds(), time.process_time()
@@ -108,10 +108,10 @@ async def _measure(
         saw = f"{gateway.name}'s engines made {tokens} tokens, of {workloads}, after {tally}"
         raise RuntimeError(f"{saw}; were requests, or their `simulated` field, not passed on?")
     speed, share = tokens / seconds * flags.time_scale, fmean(loads) / flags.users
-    return Run(speed, share, cpu[0] / seconds, cpu[1] / seconds, tally.failures.total())
+    return HttpRound(speed, share, cpu[0] / seconds, cpu[1] / seconds, tally.failures.total())
 
 
-def table(runs: dict[str, list[Run]]) -> str:
+def table(runs: dict[str, list[HttpRound]]) -> str:
     lines = [
         "| gateway and policy | tokens a second | against `least_load` (range) | in engines "
         "| gateway's CPU | users' and engines' CPU | failures |",
@@ -132,14 +132,14 @@ def table(runs: dict[str, list[Run]]) -> str:
     return "\n".join(lines)
 
 
-def _run_in_process(name: str, delay: float, flags: argparse.Namespace, seed: int) -> Run:
+def _run_in_process(name: str, delay: float, flags: argparse.Namespace, seed: int) -> HttpRound:
     time.sleep(delay)
     return uvloop.run(run_once(CONTENDERS[name], flags, seed))
 
 
-def compare(flags: argparse.Namespace) -> dict[str, list[Run]]:
+def compare(flags: argparse.Namespace) -> dict[str, list[HttpRound]]:
     names = [name for name in CONTENDERS if name in (BASELINE, *(flags.only or CONTENDERS))]
-    runs: dict[str, list[Run]] = {name: [] for name in names}
+    runs: dict[str, list[HttpRound]] = {name: [] for name in names}
     with ProcessPoolExecutor(len(names)) as processes:
         for seed in range(flags.rounds):
             order = names[::-1] if seed % 2 else names

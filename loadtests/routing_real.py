@@ -33,7 +33,7 @@ POLICIES = ("adaptive", "least_load")
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class RealRound:
     tokens: int
     seconds: float
     engine_cpu: float  # seconds; 0 where the engines are on another machine
@@ -75,12 +75,12 @@ def local_engines(urls: list[str]) -> list[Proxy]:
     return [Proxy("vllm", "", pid) for pid in pids if pid]
 
 
-def run_once(gateway: Proxy, turns: list[Turn], flags: argparse.Namespace) -> Run:
+def run_once(gateway: Proxy, turns: list[Turn], flags: argparse.Namespace) -> RealRound:
     engines = local_engines(flags.engine)
     start, cpu = time.monotonic(), sum(engine.cpu_seconds() for engine in engines)
     tokens = asyncio.run(serve(gateway.url, turns, flags.users))
     seconds = time.monotonic() - start
-    return Run(tokens, seconds, sum(engine.cpu_seconds() for engine in engines) - cpu)
+    return RealRound(tokens, seconds, sum(engine.cpu_seconds() for engine in engines) - cpu)
 
 
 def summary(measure: str, adaptive: list[float], least_load: list[float]) -> str:
@@ -92,7 +92,7 @@ def summary(measure: str, adaptive: list[float], least_load: list[float]) -> str
 
 def compare(flags: argparse.Namespace) -> None:
     model = httpx.get(f"{flags.engine[0]}/v1/models", trust_env=False).json()["data"][0]["id"]
-    runs: dict[str, list[Run]] = {policy: [] for policy in POLICIES}
+    runs: dict[str, list[RealRound]] = {policy: [] for policy in POLICIES}
     with contextlib.ExitStack() as stack:
         gateways = {
             policy: stack.enter_context(proxy("draftgate", flags.engine, model, policy))

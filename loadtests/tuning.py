@@ -21,7 +21,7 @@ from statistics import fmean, median
 from engines import published
 from engines.simulator import pools
 from engines.simulator.reports import combine
-from loadtests.tuning_best import ENGINES, Conditions, best_pools, throughput
+from loadtests.tuning_best import ENGINES, TuningCase, best_pools, throughput
 from loadtests.tuning_runs import Pool, TunedPool, candidates
 from policies.planning.lengths import live_choices
 from policies.settings import Setting
@@ -77,18 +77,18 @@ def _one_a_method(target: str) -> list[Setting]:
     return pools.drafters(target, methods) + [Setting()] * (ENGINES - methods)
 
 
-def follow(run: TunedPool, phase: str, conditions: Conditions, notice: float = 0.0) -> TuningResult:
-    start, rate = run.pool, partial(throughput, conditions)
-    run.simulation.set_users(conditions.users)
-    run.simulation.traffic.mix = conditions.shares
+def follow(run: TunedPool, phase: str, case: TuningCase, notice: float = 0.0) -> TuningResult:
+    start, rate = run.pool, partial(throughput, case)
+    run.simulation.set_users(case.users)
+    run.simulation.traffic.mix = case.shares
     tuning = run.settle(notice)
     pool = run.pool
     steady = None if notice else run.run(STEADY)
-    found, uniform = best_pools(conditions, run.candidates)
+    found, uniform = best_pools(case, run.candidates)
     best = max(found, pool, key=rate)
     return TuningResult(
         phase,
-        f"{conditions.target}, {conditions.users} users: {_name(pool)}; the best is {_name(best)}",
+        f"{case.target}, {case.users} users: {_name(pool)}; the best is {_name(best)}",
         rate(pool) / rate(best),
         rate(pool) / rate(start),
         rate(pool) / rate([Setting()] * ENGINES),
@@ -99,7 +99,7 @@ def follow(run: TunedPool, phase: str, conditions: Conditions, notice: float = 0
         steady.restarts if steady else None,
         # A trace's requests change as it goes on, so its throughputs can't be compared.
         combine(steady.reports).tokens_per_second / rate(pool)
-        if steady and not conditions.trace
+        if steady and not case.trace
         else None,
         [
             (each.promised, each.measured, rate(each.after) / rate(each.before))
@@ -113,31 +113,31 @@ def _name(pool: Pool) -> str:
     return " ".join(sorted(setting.label for setting in pool))
 
 
-def _cases(conditions: Conditions, seeds: Sequence[int], changes: bool) -> Iterator[TuningResult]:
-    kind = "dense" if conditions.target in DENSE else "other"
-    kind = "mixture of experts" if conditions.target in EXPERTS else kind
-    phase = conditions.trace.stem if conditions.trace else f"steady, {kind}"
+def _cases(case: TuningCase, seeds: Sequence[int], changes: bool) -> Iterator[TuningResult]:
+    kind = "dense" if case.target in DENSE else "other"
+    kind = "mixture of experts" if case.target in EXPERTS else kind
+    phase = case.trace.stem if case.trace else f"steady, {kind}"
     for seed in seeds:
-        if conditions.live:
-            allowed = live_choices(candidates(conditions.target))
+        if case.live:
+            allowed = live_choices(candidates(case.target))
             start = (allowed[seed % len(allowed)],) * ENGINES
-            yield follow(TunedPool(conditions.simulate(start, seed), allowed), "live", conditions)
+            yield follow(TunedPool(case.simulate(start, seed), allowed), "live", case)
             continue
-        start = tuple(STARTS[seed % len(STARTS)](conditions.target))
-        run = TunedPool(conditions.simulate(start, seed))
-        yield follow(run, phase, conditions)
-        if changes and seed % 3 == list(NEXT_LOAD).index(conditions.users):
-            moved = replace(conditions, users=NEXT_LOAD[conditions.users])
+        start = tuple(STARTS[seed % len(STARTS)](case.target))
+        run = TunedPool(case.simulate(start, seed))
+        yield follow(run, phase, case)
+        if changes and seed % 3 == list(NEXT_LOAD).index(case.users):
+            moved = replace(case, users=NEXT_LOAD[case.users])
             yield follow(run, "the load changes", moved, NOTICE_LOAD)
             if moved.users == MIDDLING:
                 yield follow(run, "the mix changes", replace(moved, mix=MOSTLY_CHAT), NOTICE_MIX)
 
 
-def _job(seeds: list[int], changes: bool, group: list[Conditions]) -> list[TuningResult]:
+def _job(seeds: list[int], changes: bool, group: list[TuningCase]) -> list[TuningResult]:
     """One target's loads share a process, since a change of load needs the others' best pools."""
     gc.set_threshold(50_000)  # a run makes millions of short-lived objects
     results, changes = [], changes and len(group) > 1
-    for each in (result for conditions in group for result in _cases(conditions, seeds, changes)):
+    for each in (result for case in group for result in _cases(case, seeds, changes)):
         verdict = f"{'met' if each.met else 'MISSED'}: {each.of_best:.3f}"
         print(f"{verdict} in {each.restarts} restarts, {each.phase}, {each.case}", flush=True)
         results.append(each)
@@ -205,13 +205,13 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="write every case here")
     options = parser.parse_args()
     targets = options.targets or (DENSE[0], EXPERTS[0])
-    groups = [[Conditions(target, users) for users in options.users] for target in targets]
+    groups = [[TuningCase(target, users) for users in options.users] for target in targets]
     groups += [
-        [Conditions(target, TRACE_USERS, trace)] for trace in options.traces for target in targets
+        [TuningCase(target, TRACE_USERS, trace)] for trace in options.traces for target in targets
     ]
     if not options.targets:
-        groups.append([Conditions(EXPERTS[0], MIDDLING, live=True)])
-        groups += [[Conditions(target, MIDDLING)] for target in (EXPERTS[1], DENSE[1])]
+        groups.append([TuningCase(EXPERTS[0], MIDDLING, live=True)])
+        groups += [[TuningCase(target, MIDDLING)] for target in (EXPERTS[1], DENSE[1])]
     results: list[TuningResult] = []
     with ProcessPoolExecutor(options.processes) as processes:
         jobs = [processes.submit(_job, options.seeds, not options.no_changes, g) for g in groups]

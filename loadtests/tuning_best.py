@@ -26,7 +26,7 @@ _SEED = 100  # every pool gets the same requests, and no run of the tuner gets t
 
 
 @dataclass(frozen=True, slots=True)
-class Conditions:
+class TuningCase:
     target: str
     users: int
     trace: Path | None = None  # where the requests' sizes and prefixes come from
@@ -59,22 +59,22 @@ class _TraceUsers(Traffic):
 _read = cache(read_trace)
 
 
-def throughput(conditions: Conditions, pool: Iterable[Setting], requests: int = _LONG) -> float:
+def throughput(case: TuningCase, pool: Iterable[Setting], requests: int = _LONG) -> float:
     """Tokens a second under ideal routing."""
-    return _throughput(conditions, tuple(sorted(pool, key=lambda each: each.label)), requests)
+    return _throughput(case, tuple(sorted(pool, key=lambda each: each.label)), requests)
 
 
 @cache
-def _throughput(conditions: Conditions, pool: Pool, requests: int) -> float:
-    run = conditions.simulate(pool, _SEED, "ideal")
-    run.run(conditions.users + 50)
+def _throughput(case: TuningCase, pool: Pool, requests: int) -> float:
+    run = case.simulate(pool, _SEED, "ideal")
+    run.run(case.users + 50)
     return run.run(requests).tokens_per_second
 
 
 @cache
-def best_pools(conditions: Conditions, settings: tuple[Setting, ...]) -> tuple[Pool, Pool]:
+def best_pools(case: TuningCase, settings: tuple[Setting, ...]) -> tuple[Pool, Pool]:
     """The best pool, and the best uniform one."""
-    best = uniform = _fastest(conditions, [(setting,) * ENGINES for setting in settings])
+    best = uniform = _fastest(case, [(setting,) * ENGINES for setting in settings])
     while True:
         swaps = [
             (*best[:at], setting, *best[at + 1 :])
@@ -82,12 +82,12 @@ def best_pools(conditions: Conditions, settings: tuple[Setting, ...]) -> tuple[P
             for setting in settings
             if setting != best[at]
         ]
-        better = _fastest(conditions, swaps)
-        if throughput(conditions, better) <= throughput(conditions, best):
+        better = _fastest(case, swaps)
+        if throughput(case, better) <= throughput(case, best):
             return best, uniform
         best = better
 
 
-def _fastest(conditions: Conditions, pools: Sequence[Pool]) -> Pool:
-    ranked = sorted(pools, key=lambda pool: -throughput(conditions, pool, _SHORT))
-    return max(ranked[:_LEADERS], key=lambda pool: throughput(conditions, pool))
+def _fastest(case: TuningCase, pools: Sequence[Pool]) -> Pool:
+    ranked = sorted(pools, key=lambda pool: -throughput(case, pool, _SHORT))
+    return max(ranked[:_LEADERS], key=lambda pool: throughput(case, pool))

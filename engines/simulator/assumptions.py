@@ -3,9 +3,8 @@
 docs/reference/simulator.md gives the working behind each figure.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Self
 
 
 class CurveKind(StrEnum):
@@ -51,10 +50,6 @@ class Assumptions:
     drafter_memory: float = 0.10  # the share of that which a draft model takes
 
     timing_noise: float = 0.03  # the standard deviation of the log of each reported time
-
-    def with_load_curve(self, factor: float) -> Self:
-        """The same, with steps that slow `factor` times as much under load."""
-        return replace(self, load_factor=self.load_factor * factor)
 
 
 DEFAULT = Assumptions()

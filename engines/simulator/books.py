@@ -3,8 +3,8 @@
 from collections import defaultdict
 from functools import partial
 
-from engines.simulator.expectations import expected_costs
 from engines.simulator.live import LiveEngine
+from engines.simulator.profiles import expected_costs
 from engines.simulator.simulation import Simulation
 from policies.accounting import ledger
 from policies.accounting.comparisons import Comparer, Stint

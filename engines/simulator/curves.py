@@ -42,7 +42,7 @@ class Curve(Protocol):
         """What a step that verifies `length` takes more, or less, by drafting `following`."""
 
 
-class Bent:
+class RooflineCurve:
     """The passes of the target and the drafter, by the roofline. `longest` is the launch length."""
 
     def __init__(self, target: str, method: str, longest: int, assumed: Assumptions) -> None:
@@ -142,7 +142,7 @@ class Bent:
         self._overheads = [idle, *(_extend(overheads, n) for n in range(1, longest + 1))]
 
 
-class Line:
+class LinearCurve:
     """A fixed time, plus one for each token verified or prefilled and one for each token held."""
 
     def __init__(self, target: str, method: str, longest: int, assumed: Assumptions) -> None:

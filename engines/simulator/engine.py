@@ -12,9 +12,9 @@ from math import ceil, sqrt
 from typing import Any
 
 from engines.simulator.cache import PrefixCache
+from engines.simulator.draws import STEPS, Draws, draw_steps, to_acceptance
 from engines.simulator.profiles import Profile
 from engines.simulator.sequences import EngineStats, Hints, Job, Sequence, StepOutput
-from engines.simulator.tapes import STEPS, Tape, tape, to_acceptance
 from policies.accounting.work import Totals
 from policies.requests import Label
 
@@ -33,7 +33,7 @@ class SimulatedEngine:
         self.drafted = 0.0  # draft tokens in a step
 
         self._planned_health = self.health
-        self._tapes: dict[tuple[Label, int], Tape] = {}
+        self._drawn: dict[tuple[Label, int], Draws] = {}
         self._growth = 0.0  # tokens made in a step
         self._steps = 0
         self._endings: list[tuple[int, int, Sequence]] = []  # a heap, by last step
@@ -272,53 +272,53 @@ class SimulatedEngine:
             self._answered_tokens += sequence.job.prompt_tokens
             self._answered_cached += sequence.cached_tokens
             self._first_token_seconds += now - sequence.arrived
-            sequence.place = sequence.job.seed // 3 % STEPS
+            sequence.position = sequence.job.seed // 3 % STEPS
         else:
             sequence.steps += 1
         sequence.generated += 1
         self._generated += 1
         self.context += 1
 
-    def _tape(self, job: Job) -> Tape:
-        found = self._tapes.get((job.label, job.seed % 3))
+    def _draws_for(self, job: Job) -> Draws:
+        found = self._drawn.get((job.label, job.seed % 3))
         if found is None:
             profile = self.profile
             ease = job.ease(profile.assumptions)
-            found = tape(profile.drafting(job.label, self.length), ease, self._planned_health)
-            self._tapes[job.label, job.seed % 3] = found
+            found = draw_steps(profile.drafting(job.label, self.length), ease, self._planned_health)
+            self._drawn[job.label, job.seed % 3] = found
         return found
 
     def _plan(self, sequence: Sequence) -> None:
-        found, left = self._tape(sequence.job), sequence.job.output_tokens - sequence.generated
-        steps = found.steps_for(sequence.place, left)
-        sequence.tape, sequence.since, sequence.rate = found, self._steps, left / steps
+        found, left = self._draws_for(sequence.job), sequence.job.output_tokens - sequence.generated
+        steps = found.steps_for(sequence.position, left)
+        sequence.draws, sequence.since, sequence.rate = found, self._steps, left / steps
         self._growth += sequence.rate
         self.drafted += found.drafted_per_step
         heappush(self._endings, (self._steps + steps, next(self._serials), sequence))
 
     def _replan(self, length: int) -> None:
-        decoding = [sequence for sequence in self.running if sequence.tape]
+        decoding = [sequence for sequence in self.running if sequence.draws]
         self._settle_all()
         self.length, self._planned_health = length, self.health
-        self._tapes, self._endings, self._growth, self.drafted = {}, [], 0.0, 0.0
+        self._drawn, self._endings, self._growth, self.drafted = {}, [], 0.0, 0.0
         for sequence in decoding:
             self._plan(sequence)
 
     def _settle(self, sequence: Sequence) -> None:
         """Bring a sequence's tokens and tally up to the engine's step."""
         steps = self._steps - sequence.since
-        if sequence.tape is None or not steps:
+        if sequence.draws is None or not steps:
             return
-        start, end = sequence.place, sequence.place + steps
-        made = sequence.tape.tokens_at(end) - sequence.tape.tokens_at(start)
+        start, end = sequence.position, sequence.position + steps
+        made = sequence.draws.tokens_at(end) - sequence.draws.tokens_at(start)
         made = min(made, sequence.job.output_tokens - sequence.generated)
         if self.length:
-            tally = sequence.tape.tally(start, end)
+            tally = sequence.draws.tally(start, end)
             sequence.tally += tally
             self._tally += tally
         sequence.generated += made
         sequence.steps += steps
-        sequence.place, sequence.since = end, self._steps
+        sequence.position, sequence.since = end, self._steps
         self._generated += made
         self.context += made - sequence.rate * steps
 
@@ -339,9 +339,9 @@ class SimulatedEngine:
         if sequence.job.prefixes:
             self.cache.release(sequence.job.prefixes, tokens - sequence.unfilled)
         self.context -= tokens
-        if sequence.tape:
+        if sequence.draws:
             self._growth -= sequence.rate
-            self.drafted -= sequence.tape.drafted_per_step
-            sequence.tape = None
+            self.drafted -= sequence.draws.drafted_per_step
+            sequence.draws = None
         if not self.running:
             self.context = self._growth = self.drafted = 0.0

@@ -8,10 +8,10 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
+from engines.simulator.draws import STEPS, Draws
 from engines.simulator.engine import SimulatedEngine
 from engines.simulator.profiles import Profile
 from engines.simulator.sequences import EngineStats, Sequence
-from engines.simulator.tapes import STEPS, Tape
 from policies.lengths.control import LIVE, PINNED, LengthControl
 from policies.lengths.rule import FOLLOWED, StepResult, draft_lengths
 
@@ -27,8 +27,8 @@ class LiveEngine(SimulatedEngine):
         self._rng = Random(f"steps {seed}")
         self._drafting = profile.length  # in the last step; `length` is what a step verifies
         self._caps: dict[Sequence, int] = {}
-        self._decoding: dict[Sequence, Tape] = {}
-        self._draws: list[int] = []  # in the order of `_decoding`
+        self._decoding: dict[Sequence, Draws] = {}
+        self._made: list[int] = []  # in the order of `_decoding`
         self._unheard: StepResult | None = None
 
     def begin(self, now: float, most: int = 1) -> float:
@@ -37,9 +37,9 @@ class LiveEngine(SimulatedEngine):
         prefill, seconds, context = self._schedule(now)
         if verified != self.length or self.health != self._planned_health:
             self._replan(verified)
-        self._draws = [tape.made[each.place % STEPS] for each, tape in self._decoding.items()]
-        counts = Counter(self._draws)
-        batch, curve = len(self._draws), self.profile.curve
+        self._made = [draws.made[each.position % STEPS] for each, draws in self._decoding.items()]
+        counts = Counter(self._made)
+        batch, curve = len(self._made), self.profile.curve
         seconds += curve.passes(batch, verified, verified * (batch - counts[0]), prefill)
         seconds += curve.attention(batch, verified, context)
         if self._drafting != verified:
@@ -77,17 +77,17 @@ class LiveEngine(SimulatedEngine):
         return sequence
 
     def _plan(self, sequence: Sequence) -> None:
-        tape = sequence.tape = self._decoding[sequence] = self._tape(sequence.job)
-        sequence.rate = tape.tokens_per_step
+        draws = sequence.draws = self._decoding[sequence] = self._draws_for(sequence.job)
+        sequence.rate = draws.tokens_per_step
         self._growth += sequence.rate
-        self.drafted += tape.drafted_per_step
+        self.drafted += draws.drafted_per_step
 
     def _decode(self) -> list[Sequence]:
         done, tokens, tally = [], 0, 0
-        for (sequence, tape), made in zip(self._decoding.items(), self._draws, strict=True):
-            tally += (own := tape.tallies[made])
+        for (sequence, draws), made in zip(self._decoding.items(), self._made, strict=True):
+            tally += (own := draws.tallies[made])
             sequence.tally += own
-            sequence.place += 1
+            sequence.position += 1
             sequence.steps += 1
             made = made or 1
             if (left := sequence.job.output_tokens - sequence.generated) <= made:
@@ -96,11 +96,11 @@ class LiveEngine(SimulatedEngine):
             sequence.generated += made
             tokens += made
         if self.control.rule.follows_requests:
-            drawn = list(zip(self._decoding, self._draws, strict=True))
+            drawn = list(zip(self._decoding, self._made, strict=True))
             for sequence, made in self._rng.sample(drawn, min(FOLLOWED, len(drawn))):
                 if made:
                     self.control.rule.observe_request(sequence, made > 1)
-        self._count_steps(1, len(self._draws), self._run_step)
+        self._count_steps(1, len(self._made), self._run_step)
         self._run_start += self._run_step
         self._tally += tally
         self._generated += tokens

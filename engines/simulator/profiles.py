@@ -1,18 +1,21 @@
 """The true parameters of one target under one setting: published where possible, else assumed."""
 
 import json
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from operator import mul
 from statistics import fmean
 
+import numpy as np
+
 from engines import published
 from engines.plugin.graphs import SCHEDULE_KEY
 from engines.simulator.assumptions import DEFAULT, Assumptions, CurveKind
-from engines.simulator.curves import NGRAM, Bent, Curve, Line
+from engines.simulator.curves import NGRAM, Curve, LinearCurve, RooflineCurve
 from engines.simulator.curves import vllm_method as vllm_method
 from engines.simulator.shapes import BLOCK_METHODS
+from policies.accounting.baselines import KNOTS, Array
 from policies.requests import CHAT, CODE, MATH, TOOL_USE, Label, Traits
 from policies.settings import Setting
 
@@ -21,6 +24,8 @@ MAX_LENGTH = 32
 _NGRAM_LENGTH = 5  # where the setting gives none
 _DRAFTED_SHARE = 0.5  # of n-gram steps, for `step_time` when no label is given
 _TYPICAL_PROMPT = 1024  # tokens, for `prefill_time_per_token`
+_BATCH, _CONTEXT, _PROMPT = 16, 2048, 2048  # at which the costs of context and prefill are read
+_LEAST = 1e-5  # of an idle step, for a sequence; a cost of 0 has no logarithm
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +64,7 @@ class Profile:
             tuple(entry) for entry in json.loads(setting.options).get(SCHEDULE_KEY) or ()
         ]
 
-        kind = Bent if assumptions.curve == CurveKind.BENT else Line
+        kind = RooflineCurve if assumptions.curve == CurveKind.BENT else LinearCurve
         self.curve: Curve = kind(target, vllm_method(setting.method), self.length, assumptions)
         self.prefill_time_per_token = self._prefill_time(_TYPICAL_PROMPT) / _TYPICAL_PROMPT
         self.batch_limit = assumptions.batch_limit
@@ -152,3 +157,28 @@ def _default_length(setting: Setting, rows: list[published.Measurement]) -> int:
     if not setting.speculates:
         return 0
     return (max if setting.live else min)((row.length for row in rows), default=_NGRAM_LENGTH)
+
+
+@lru_cache(256)
+def expected_costs(target: str, setting: Setting, length: int = 0) -> Array | None:
+    """A step's costs at a draft length, for `policies.accounting`. None if it is not published."""
+    if setting.speculates and vllm_method(setting.method) not in methods(target):
+        return None
+    length = min(length, MAX_LENGTH)
+    try:
+        launched = replace(setting, length=max(setting.length, length), options="{}")
+        curve = Profile(target, launched).curve
+    except ValueError:
+        return None
+
+    def passes(batch: float, prefill: int = 0) -> float:
+        return curve.passes(batch, length, batch * length, prefill, False)
+
+    near, far = (curve.attention(_BATCH, length, _BATCH * each) for each in (0, _CONTEXT))
+    loads = np.append(KNOTS, 2 * KNOTS[-1])
+    steps = np.array([passes(load) + curve.attention(load, length, 0) for load in loads])
+    slopes = np.maximum(np.diff(steps) / np.diff(loads), _LEAST * steps[0])
+    held = (far - near) / (_BATCH * _CONTEXT)
+    prefill = (passes(_BATCH, _PROMPT) - passes(_BATCH)) / _PROMPT
+    pairs = curve.prefill_attention(_PROMPT, _PROMPT) / (1.5 * _PROMPT**2)
+    return np.array([steps[0], *slopes, held, prefill, pairs])

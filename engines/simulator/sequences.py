@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from engines.simulator.assumptions import Assumptions
 from engines.simulator.cache import Prefixes
+from engines.simulator.draws import Draws, Tally, to_acceptance
 from engines.simulator.profiles import Profile
-from engines.simulator.tapes import Tally, Tape, to_acceptance
 from policies.lengths.control import FIXED
 from policies.requests import Acceptance, Label, Outcome, Scrape, Source
 
@@ -47,10 +47,10 @@ class Sequence:
     steps: int = 0  # after the first token
     tally: Tally = 0
 
-    # While it decodes: its tape, its place there as of the engine's step `since`, and the tokens
-    # a step that it will average.
-    tape: Tape | None = None
-    place: int = 0
+    # While it decodes: its draws, its position in them at the engine's step `since`, and the
+    # tokens a step that it will average.
+    draws: Draws | None = None
+    position: int = 0
     since: int = 0
     rate: float = 0.0
 

@@ -9,14 +9,14 @@ from math import inf
 from random import Random
 
 from engines.simulator.assumptions import DEFAULT, Assumptions
+from engines.simulator.baselines import BASELINES
 from engines.simulator.engine import SimulatedEngine
 from engines.simulator.live import start_engine
 from engines.simulator.profiles import profile
 from engines.simulator.reports import Completion, RunStats
 from engines.simulator.sequences import EngineStats, Job, Sequence, outcome_of
 from engines.simulator.traces import Arrival, Trace
-from engines.simulator.traffic import Session, Traffic
-from engines.simulator.yardsticks import YARDSTICKS
+from engines.simulator.traffic import HOUR, HOURS, Session, Traffic
 from policies.estimation.engines import Engine
 from policies.requests import Request, Source
 from policies.routing.router import Router
@@ -29,8 +29,8 @@ _RETRY = 1.0  # seconds after which a user who found no engine tries again
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
-    """A place in the pool. A restart gives it a new `engine` and a new `model`."""
+class Instance:
+    """One engine of the pool. A restart gives it a new `engine` and a new `model`."""
 
     engine: Engine  # as the router sees it
     model: SimulatedEngine  # the truth; `model.profile` has the parameters
@@ -43,7 +43,7 @@ class Slot:
 class Simulation:
     """Closed loop (`users`, each with one request at a time), open loop (`rate`), or both.
 
-    `policy` is one of the router's or a key of `YARDSTICKS`. Engines are named `engine-0` and up.
+    `policy` is one of the router's or a key of `BASELINES`. Engines are named `engine-0` and up.
     `source` is what replies carry. `learning=False` saves time where the policy needs no estimates.
     """
 
@@ -66,9 +66,9 @@ class Simulation:
         self.traffic = traffic or Traffic(seed=seed)
         self.now = 0.0
         self.restarts = 0
-        self._yardstick = YARDSTICKS.get(policy)
-        self.router = Router(Random(seed), "least_load" if self._yardstick else policy)
-        self._declared, self._learning = declared, learning and not self._yardstick
+        self._baseline = BASELINES.get(policy)
+        self.router = Router(Random(seed), "least_load" if self._baseline else policy)
+        self._declared, self._learning = declared, learning and not self._baseline
         self._noise, self._arrivals = Random(seed + 1), Random(seed + 2)
         self._seeds = Random(seed + 3)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
@@ -76,9 +76,9 @@ class Simulation:
         self._users = self._wanted_users = self._failed = self._retired_tokens = 0
         self._rate, self._rate_changes = 0.0, 0
         self._answers: list[Completion] = []
-        self.slots: dict[str, Slot] = {}
+        self.slots: dict[str, Instance] = {}
         for index, setting in enumerate(pool):
-            self.slots[f"engine-{index}"] = Slot(*self._start(f"engine-{index}", setting))
+            self.slots[f"engine-{index}"] = Instance(*self._start(f"engine-{index}", setting))
         self._list_serving()
         self._idle_scrapes = 0
         if self._learning:
@@ -105,6 +105,15 @@ class Simulation:
 
         self.after(0, partial(arrive, next(arrivals)))
         return self._run(len(trace), inf)
+
+    def run_day(self, hour: float = HOUR) -> list[RunStats]:
+        """A report for each of `HOURS`, which lasts `hour` simulated seconds."""
+        reports = []
+        for load, mix in HOURS:
+            self.traffic.mix = mix
+            self.set_users(load * len(self.slots))
+            reports.append(self.run(seconds=hour))
+        return reports
 
     def _run(self, requests: float, seconds: float) -> RunStats:
         start, end, tokens = self.now, self.now + seconds, self._tokens()
@@ -157,24 +166,24 @@ class Simulation:
         on_ready: Callable[[], None] | None = None,
     ) -> None:
         """Drain an engine, and `delay` seconds later bring it back with `setting`."""
-        slot = self.slots[name]
-        if not slot.serving:
+        instance = self.slots[name]
+        if not instance.serving:
             raise ValueError(f"{name} is already restarting")
         profile(self.target, setting, self.assumptions)  # refuses a setting that it cannot model
 
         def start() -> None:
-            self._retired_tokens += slot.model.counters().generated
-            slot.engine, slot.model, slot.counters = self._start(name, setting)
-            slot.serving = True
+            self._retired_tokens += instance.model.counters().generated
+            instance.engine, instance.model, instance.counters = self._start(name, setting)
+            instance.serving = True
             self._list_serving()
             if on_ready:
                 on_ready()
 
         self.restarts += 1
-        slot.serving, slot.when_drained = False, partial(self.after, delay, start)
+        instance.serving, instance.when_drained = False, partial(self.after, delay, start)
         self._list_serving()
-        if slot.run_end == inf:
-            self._resume(slot)
+        if instance.run_end == inf:
+            self._resume(instance)
 
     def identity(self, setting: Setting) -> str:
         """The key of a declared setting in `router.estimates`."""
@@ -193,20 +202,20 @@ class Simulation:
         return engine, model, model.counters()
 
     def _list_serving(self) -> None:
-        self._serving = [slot for slot in self.slots.values() if slot.serving]
-        self._candidates = [slot.engine for slot in self._serving]
-        self._models = [slot.model for slot in self._serving]
+        self._serving = [instance for instance in self.slots.values() if instance.serving]
+        self._candidates = [instance.engine for instance in self._serving]
+        self._models = [instance.model for instance in self._serving]
 
     def _tokens(self) -> int:
-        made = [slot.model.counters(self.now).generated for slot in self.slots.values()]
+        made = [instance.model.counters(self.now).generated for instance in self.slots.values()]
         return self._retired_tokens + sum(made)
 
     def _scrape(self) -> None:
-        for slot in self.slots.values():
-            counters = slot.model.counters(self.now)
-            self.router.read(slot.engine, counters.since(slot.counters), self.now)
-            slot.counters = counters
-        busy = any(slot.model.busy for slot in self.slots.values())
+        for instance in self.slots.values():
+            counters = instance.model.counters(self.now)
+            self.router.read(instance.engine, counters.since(instance.counters), self.now)
+            instance.counters = counters
+        busy = any(instance.model.busy for instance in self.slots.values())
         self._idle_scrapes = 0 if busy else self._idle_scrapes + 1
         if self._idle_scrapes < _IDLE_SCRAPES:
             self.after(_SCRAPE_INTERVAL, self._scrape)
@@ -225,55 +234,55 @@ class Simulation:
         if was_idle:
             self._scrape()
         placement = None
-        if self._yardstick and self._serving:
-            slot = self._serving[self._yardstick(self._models, job, session, self.traffic)]
+        if self._baseline and self._serving:
+            instance = self._serving[self._baseline(self._models, job, session, self.traffic)]
         elif placement := self.router.route(request, self._candidates, self.now):
-            slot = self.slots[placement.engine.name]
+            instance = self.slots[placement.engine.name]
         else:
             self._failed += 1
             if returns:
                 self.after(_RETRY, partial(self._continue, session))
             return
         hints = (placement.acceptance, placement.max_length) if placement else (None, None)
-        slot.model.submit(job, self.now, (placement, session if returns else None), hints)
-        if slot.run_end == inf:
-            self._resume(slot)
-        elif (end := slot.model.interrupt(self.now)) < slot.run_end - 1e-9:
-            self._await_run(slot, end)
+        instance.model.submit(job, self.now, (placement, session if returns else None), hints)
+        if instance.run_end == inf:
+            self._resume(instance)
+        elif (end := instance.model.interrupt(self.now)) < instance.run_end - 1e-9:
+            self._await_run(instance, end)
 
-    def _resume(self, slot: Slot) -> None:
-        if slot.model.busy:
-            self._await_run(slot, slot.model.begin(self.now))
-        elif slot.when_drained:
-            action, slot.when_drained = slot.when_drained, None
+    def _resume(self, instance: Instance) -> None:
+        if instance.model.busy:
+            self._await_run(instance, instance.model.begin(self.now))
+        elif instance.when_drained:
+            action, instance.when_drained = instance.when_drained, None
             action()
 
-    def _await_run(self, slot: Slot, end: float) -> None:
-        slot.run_end = end
-        action: Callable[[], None] = partial(self._end_run, slot)
+    def _await_run(self, instance: Instance, end: float) -> None:
+        instance.run_end = end
+        action: Callable[[], None] = partial(self._end_run, instance)
         heappush(self._events, (end, next(self._serials), action))
 
-    def _end_run(self, slot: Slot) -> None:
-        if slot.run_end != self.now:  # the run was cut short, and has ended already
+    def _end_run(self, instance: Instance) -> None:
+        if instance.run_end != self.now:  # the run was cut short, and has ended already
             return
-        slot.run_end = inf
-        finished = slot.model.complete()
+        instance.run_end = inf
+        finished = instance.model.complete()
         # The engine goes straight on, so a user's next request cannot catch this step.
-        self._resume(slot)
+        self._resume(instance)
         for sequence in finished:
-            self._answer(slot, sequence)
+            self._answer(instance, sequence)
 
-    def _answer(self, slot: Slot, sequence: Sequence) -> None:
+    def _answer(self, instance: Instance, sequence: Sequence) -> None:
         assert sequence.first_token is not None
         job, (placement, session) = sequence.job, sequence.owner
         per_token = (self.now - sequence.first_token) / max(job.output_tokens - 1, 1)
         waited = sequence.first_token - sequence.arrived
         sizes = job.output_tokens, self.now - sequence.arrived
         self._answers.append(
-            Completion(job.label.workload, slot.engine.name, waited, per_token, *sizes)
+            Completion(job.label.workload, instance.engine.name, waited, per_token, *sizes)
         )
         if placement and self._learning:
-            outcome = outcome_of(sequence, slot.model.profile, self.source, self._noise)
+            outcome = outcome_of(sequence, instance.model.profile, self.source, self._noise)
             if observation := self.router.finish(placement, outcome, self.now):
                 self.router.learn(observation, self.now)
         elif placement:

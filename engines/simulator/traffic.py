@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, count
 from math import exp, log
 from random import Random
+from typing import NamedTuple
 
 from engines.simulator.cache import Prefixes
 from engines.simulator.sequences import Job
@@ -18,6 +19,26 @@ OUTPUT_SPREAD = 0.7  # the standard deviation of the logarithm
 # Rounded means of public benchmark prompts. Tool definitions make the last long.
 _TYPICAL_PROMPT_TOKENS = {MATH: 60, CODE: 80, CHAT: 70, TOOL_USE: 430}
 _LONGEST_OUTPUT = 4096  # tokens
+
+# A made-up day, in which load runs from 1 to 256 requests an engine and back as the mix shifts.
+HOUR = 30.0  # simulated seconds, by default: several answers long
+_NIGHT = {MATH: 0.5, CODE: 0.3, CHAT: 0.1, TOOL_USE: 0.1}
+_MORNING = {MATH: 0.1, CODE: 0.5, CHAT: 0.1, TOOL_USE: 0.3}
+_AFTERNOON = {MATH: 0.15, CODE: 0.2, CHAT: 0.25, TOOL_USE: 0.4}
+_EVENING = {MATH: 0.1, CODE: 0.1, CHAT: 0.7, TOOL_USE: 0.1}
+
+
+class Hour(NamedTuple):
+    load: int  # users an engine, each with one request at a time
+    mix: dict[str, float]
+
+
+HOURS = (
+    *(Hour(load, _NIGHT) for load in (2, 1, 1, 1, 2, 4)),
+    *(Hour(load, _MORNING) for load in (8, 16, 32, 64, 128, 192)),
+    *(Hour(load, _AFTERNOON) for load in (128, 192, 256, 256, 128, 64)),
+    *(Hour(load, _EVENING) for load in (48, 64, 32, 16, 8, 4)),
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ _RETEST = 15  # scrapes without a queue, at most, before a learned limit is trie
 _LARGEST_LASTS = 1000  # scrapes; chosen so that one peak of a day is compared with the last
 _VENTURE = 0.1  # past the largest batch, between scrapes: a wait of a tenth of an answer at most
 _ANY_ENGINE_RUNS = 32  # sequences; chosen, as an eighth of vLLM's smallest default limit on a GPU
-_WAVER = 0.02  # of a full batch: about those that end in one step, whose places are not yet filled
+_WAVER = 0.02  # of a full batch: about those that end in one step, whose slots are not yet filled
 
 
 class LimitFinder:

@@ -185,14 +185,14 @@ def _usage(points: Sequence[Point], constraints: Constraints) -> Usage:
 def _within_reach(
     ratings: Mapping[Setting, Rating], constraints: Constraints
 ) -> tuple[Constraints, list[str]]:
-    """Without any ceiling that no setting meets: coming nearest to it is worth no throughput."""
+    """Without any limit that no setting meets: coming nearest to it is worth no throughput."""
     slo, unmet = constraints.slo, []
     timed = [each for each in ratings.values() if any(point.tpot for point in each.points)]
     for name, alone in (("TTFT", SLO(ttft=slo.ttft)), ("TPOT", SLO(tpot=slo.tpot))):
         if (least := min((each.excess(alone) for each in timed), default=1.0)) > 1:
             slo = replace(slo, **{name.lower(): inf})
             unmet.append(
-                f"The {name} ceiling was set aside: the nearest setting is {least:.2f}× over it. "
+                f"The {name} limit was set aside: the nearest setting is {least:.2f}× over it. "
                 "More engines would lower the load on each; ask again with a lower --concurrency."
             )
     return replace(constraints, slo=slo), unmet

@@ -14,7 +14,7 @@ from policies.requests import Request
 from policies.routing.affinity import Matches, cached_tokens
 
 _VENTURE_PENALTY = 4.0  # likewise, for each deviation of a Poisson count past a proven load
-_WAITING_PENALTY = 0.75  # times the request's own decoding, for each that waits for a place; tuned
+_WAITING_PENALTY = 0.75  # times the request's own decoding, for each that waits for a slot; tuned
 MOST_KNOCK_ON = 3.0  # tuned: 1 loses 4% on conversations, and 4 loses 1% on a busy dense model
 _EDGE_PENALTY = 1.0  # times the request's own decoding, where drafting would stop; tuned
 _new = tuple.__new__  # skips the slow constructor that NamedTuple generates

@@ -6,7 +6,7 @@ import pytest
 
 from engines import published
 from engines.plugin.graphs import SCHEDULE_KEY
-from engines.simulator import day, pools
+from engines.simulator import pools
 from engines.simulator.assumptions import DEFAULT
 from engines.simulator.engine import SimulatedEngine
 from engines.simulator.profiles import profile
@@ -252,7 +252,7 @@ def test_adaptive_sends_a_replayed_turn_to_the_engine_that_has_its_blocks():
 def test_a_day_runs_from_1_to_256_requests_an_engine_while_the_mix_shifts():
     run, loads = Simulation(GEMMA, [DFLASH], policy="least_load", learning=False), set()
     run.every(0.5, lambda: loads.add(len(run.slots["engine-0"].model.running)))
-    hours = day.run_day(run, hour=3)
+    hours = run.run_day(hour=3)
     chat = [sum(a.workload == CHAT for a in hour.answers) / len(hour.answers) for hour in hours]
     assert len(hours) == 24
     assert 1 in loads

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from engines.simulator.simulation import Simulation
 from loadtests import advice, tuning
-from loadtests.tuning_best import Conditions
+from loadtests.tuning_best import TuningCase
 from loadtests.tuning_runs import TunedPool, retune
 from policies.settings import Setting
 
@@ -16,7 +16,7 @@ def test_two_lengths_of_each_published_sweep_are_enough_to_choose_well(tmp_path)
 
 
 def test_the_tuner_reaches_the_best_pool_that_simulation_finds_and_then_stays_still():
-    conditions = Conditions("Qwen/Qwen3-8B", 128)
+    conditions = TuningCase("Qwen/Qwen3-8B", 128)
     allowed = Setting(), Setting("dspark", 3), Setting("dspark", 7)
     run = TunedPool(conditions.simulate((Setting(),) * 4, 0), allowed)
     result = tuning.follow(run, "from plain", conditions)

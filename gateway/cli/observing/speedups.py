@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from engines.launch import catalog
-from engines.simulator.expectations import expected_costs
+from engines.simulator.profiles import expected_costs
 from gateway.cli.observing.engines import Observed
 from gateway.monitoring.counts import total
 from policies.accounting import ledger

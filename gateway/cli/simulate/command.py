@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from engines.simulator import day, pools
+from engines.simulator import pools
 from engines.simulator.assumptions import DEFAULT, CurveKind
+from engines.simulator.baselines import BASELINES
 from engines.simulator.profiles import profile, vllm_method
 from engines.simulator.reports import RunStats, combine
 from engines.simulator.simulation import Simulation
-from engines.simulator.traffic import Conversations, Traffic, typical_prompts
-from engines.simulator.yardsticks import YARDSTICKS
+from engines.simulator.traffic import HOUR, Conversations, Traffic, typical_prompts
 from gateway.cli.console import columns
 from gateway.cli.demo.pool import find_target
 from gateway.cli.simulate.prompts import own_mix, parse_mix, read_prompts
@@ -23,7 +23,7 @@ from gateway.errors import UsageError
 from policies.requests import WORKLOADS, canonical_name
 from policies.settings import PLAIN, Setting
 
-POLICIES = ("round_robin", "least_load", "adaptive", *YARDSTICKS)
+POLICIES = ("round_robin", "least_load", "adaptive", *BASELINES)
 MAX_ENGINES = 256
 
 _COMPARED = ["round_robin", "least_load", "adaptive", "ideal"]
@@ -122,7 +122,7 @@ def simulate(
         if recorded:
             return simulation.replay(recorded, rate_scale or 1.0)
         if whole_day:
-            return combine(day.run_day(simulation))
+            return combine(simulation.run_day())
         simulation.set_users(0 if rate else users or _USERS)
         simulation.set_rate(rate or 0.0)
         return simulation.run(requests or _REQUESTS)
@@ -145,7 +145,7 @@ def simulate(
         load += f", at {rate_scale:g} times their rate" if rate_scale else ""
         load += f"; {recorded.skipped:,} without token counts left out" if recorded.skipped else ""
     elif whole_day:
-        load = f"a day of 1 to 256 users an engine, with hours of {day.HOUR:g} s"
+        load = f"a day of 1 to 256 users an engine, with hours of {HOUR:g} s"
     else:
         load = f"{rate:g} requests a second" if rate else f"{users or _USERS} users"
         load += f"; {requests or _REQUESTS:,} requests a policy"

@@ -7,7 +7,7 @@ from functools import partial
 from math import exp
 
 from engines.launch import catalog
-from engines.simulator.expectations import expected_costs
+from engines.simulator.profiles import expected_costs
 from engines.wire.metrics import Counters
 from gateway.monitoring.counts import total
 from gateway.pool.upstreams import Upstream

@@ -9,7 +9,7 @@ import pytest
 from engines.simulator.profiles import profile
 from engines.simulator.simulation import Simulation
 from engines.simulator.traffic import Conversations, Traffic
-from loadtests.tuning_best import Conditions
+from loadtests.tuning_best import TuningCase
 from loadtests.tuning_runs import SimulatedTuner, candidates
 from policies.planning.evidence import Loads
 from policies.planning.forecasts import BATCHES, SLO
@@ -45,7 +45,7 @@ def at_loads(seen, settings, batches, target):
 
 @pytest.mark.parametrize("objective", ["throughput", "latency"])
 def test_a_forecast_matches_what_the_router_makes_of_a_mixed_pool(objective):
-    run = Conditions(QWEN, 128).simulate(
+    run = TuningCase(QWEN, 128).simulate(
         (PLAIN, PLAIN, Setting("dspark", 7), Setting("dflash", 3)), 0
     )
     run.router.configure(objective=objective)

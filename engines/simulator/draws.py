@@ -1,7 +1,7 @@
 """Draws of accepted tokens, made in advance so that any run of steps can be summed at once.
 
-A tape is a loop of steps in random order whose outcomes have exactly the wanted frequencies. A
-sequence starts at a random place on it.
+They are a loop of steps in random order whose outcomes have exactly the wanted frequencies. A
+sequence starts at a random position in the loop.
 """
 
 from bisect import bisect_left
@@ -23,7 +23,7 @@ _DIGIT = 48  # bits
 _LEVELS = np.random.default_rng(0).permutation((np.arange(STEPS) + 0.5) / STEPS)
 
 
-class Tape:
+class Draws:
     def __init__(self, drafting: Drafting) -> None:
         length = len(drafting.per_position)
         thresholds = drafting.share * np.array([1.0, *drafting.per_position])
@@ -37,13 +37,13 @@ class Tape:
         self.tokens_per_step = drafting.tokens_per_step
         self.drafted_per_step = drafting.drafted_per_step
 
-    def tokens_at(self, place: int) -> int:
-        """The tokens made by all steps before `place`."""
-        return place // STEPS * self._tokens[STEPS] + self._tokens[place % STEPS]
+    def tokens_at(self, position: int) -> int:
+        """The tokens made by all steps before `position`."""
+        return position // STEPS * self._tokens[STEPS] + self._tokens[position % STEPS]
 
-    def steps_for(self, place: int, tokens: int) -> int:
-        laps, rest = divmod(self.tokens_at(place) + tokens, self._tokens[STEPS])
-        return laps * STEPS + bisect_left(self._tokens, rest) - place
+    def steps_for(self, position: int, tokens: int) -> int:
+        laps, rest = divmod(self.tokens_at(position) + tokens, self._tokens[STEPS])
+        return laps * STEPS + bisect_left(self._tokens, rest) - position
 
     def tally(self, start: int, end: int) -> Tally:
         tally = self._tallies[end % STEPS] - self._tallies[start % STEPS]
@@ -59,8 +59,8 @@ def eased(drafting: Drafting, ease: float, health: float = 1.0) -> Drafting:
 
 
 @lru_cache(maxsize=512)
-def tape(drafting: Drafting, ease: float, health: float) -> Tape:
-    return Tape(eased(drafting, ease, health))
+def draw_steps(drafting: Drafting, ease: float, health: float) -> Draws:
+    return Draws(eased(drafting, ease, health))
 
 
 def to_acceptance(tally: Tally, positions: int) -> Acceptance:

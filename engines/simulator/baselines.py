@@ -9,7 +9,8 @@ from engines.simulator.live import LiveEngine
 from engines.simulator.sequences import Job
 from engines.simulator.traffic import Session, Traffic
 
-Yardstick = Callable[[list[SimulatedEngine], Job, Session, Traffic], int]  # an index into the list
+# Returns an index into the list.
+BaselinePolicy = Callable[[list[SimulatedEngine], Job, Session, Traffic], int]
 
 
 def ideal(
@@ -43,12 +44,12 @@ def by_workload(
     return own if loads[own] <= 1.1 * min(loads) + 2 else loads.index(min(loads))
 
 
-IDEALS: dict[str, Yardstick] = {
+IDEALS: dict[str, BaselinePolicy] = {
     "ideal": ideal,
     "ideal_near": partial(ideal, most_knock_on=1.0),
     "ideal_far": partial(ideal, most_knock_on=5.0),
 }
-YARDSTICKS = IDEALS | {"conversation_hash": conversation_hash, "by_workload": by_workload}
+BASELINES = IDEALS | {"conversation_hash": conversation_hash, "by_workload": by_workload}
 
 
 def _true_cost(engine: SimulatedEngine, job: Job, output: float, most_knock_on: float) -> float:
