@@ -21,6 +21,7 @@ import httptools
 CONNECT_TIMEOUT = 5.0  # seconds
 KEEP_ALIVE = 4.0  # seconds; vLLM closes an idle connection after 5
 MAX_BUFFER = 64 << 10  # bytes held for a slow reader before the socket stops being read
+MAX_HEAD = 1 << 20  # bytes of a reply before its body
 MAX_REPLY = 512 << 20  # bytes of a reply that is read whole
 MAX_PAGE = 16 << 20  # the same, of a reply to the gateway's own question
 # Seconds within which a reused connection that closes had been closed before the request came.
@@ -80,13 +81,14 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._pieces: list[bytes] = []
-        self._buffered = 0
+        self._head = self._buffered = 0  # bytes
         self._reusable = False
         self._waiter: asyncio.Future[None] | None = None
 
     async def exchange(self, head: bytes, body: tuple[bytes, ...]) -> None:
         """Send a request and wait for the head of its reply."""
         self.status, self.headers, self.complete, self.throttled = 0, [], False, False
+        self._head = 0
         if self.error is None:
             self._transport.writelines((head, *body))
         while not self.status:
@@ -171,6 +173,10 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.abort("its reply is not valid HTTP")
+        if not self.status:
+            self._head += len(data)
+            if self._head > MAX_HEAD:
+                self.abort(f"its reply's headers are larger than {MAX_HEAD >> 20} MiB")
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:

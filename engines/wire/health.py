@@ -16,8 +16,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from engines.wire.client import Client, EngineError, Silent, Unreachable
+from engines.wire.dialects import CHAT, COMPLETIONS
+from engines.wire.feedback import decode
 from engines.wire.lengths import LengthStatus, parse_length
 from engines.wire.metrics import Counters, parse_counters
+from engines.wire.verdicts import Verdict, judge_reply
 from policies.requests import Scrape
 
 PROBE_TIMEOUT = 5.0  # seconds
@@ -29,6 +32,7 @@ BLIND_STALLS = 20  # stall timeouts for which unstreamed requests wait where no 
 STALLED = "it answers /health but makes no tokens"
 ASLEEP = "it is asleep"
 MAX_CONTEXT = 1 << 26  # tokens; far beyond any model's
+_CANARIES = ((COMPLETIONS, "Hello"), (CHAT, [{"role": "user", "content": "Hello"}]))
 _MAX_BRACKETS = 64  # in one field of a card, which bounds its nesting
 
 
@@ -61,6 +65,7 @@ class Monitor:
         self.stall_timeout = 30.0  # seconds
         # Kept by whoever sends requests:
         self.output = 0  # grows whenever output arrives from this run
+        self.listening = True  # streams need look for output only once between two probes
         self.sent = 0  # grows with each request
         self.prompts: dict[object, int] = {}  # tokens in the prompt of each open request
         self.streams = 0  # those of them whose reply is a stream
@@ -191,6 +196,7 @@ class Monitor:
         now, progress = time.monotonic(), self._signs_of_life()
         owing = bool(self.prompts) or self.sent != self._sent_before
         moved, self._progress, self._sent_before = progress != self._progress, progress, self.sent
+        self.listening = True
         if self._canary and self._canary.done():
             self._canary = None
         if moved:
@@ -215,11 +221,22 @@ class Monitor:
             self._client.close(f"it made no token for {quiet:.0f} s")
 
     async def _generate(self) -> None:
-        request = {"model": next(iter(self.models), None), "prompt": "Hello", "max_tokens": 1}
-        with contextlib.suppress(EngineError):
-            body = json.dumps(request).encode()
-            reply = await self._client.fetch("/v1/completions", body, self.stall_timeout)
-            self.output += reply.status < 500 or reply.status == 501  # a model may only embed
+        """A proxy before the engine may answer in its place, or pass only one of the routes."""
+        request = {"model": next(iter(self.models), None), "max_tokens": 1}
+        for dialect, prompt in _CANARIES:
+            try:
+                body = json.dumps(request | {str(dialect.prompt_field): prompt}).encode()
+                reply = await self._client.fetch(dialect.path, body, self.stall_timeout)
+            except EngineError:
+                return
+            feedback = decode(reply.body)
+            verdict = judge_reply(dialect, reply.status, b"", feedback)
+            only_embeds = reply.status == 404 and feedback.detail
+            if only_embeds or verdict in (Verdict.SERVED, Verdict.REFUSED):
+                self.output += 1
+                return
+            if verdict is Verdict.BUSY or reply.status >= 500:
+                return
 
     def _set(self, problem: str | None, wedged: bool = False) -> None:
         self.wedged = wedged

@@ -117,6 +117,11 @@ def has_output(events: bytes) -> bool:
     return _OUTPUT.search(events) is not None
 
 
+def may_open(events: bytes) -> bool:
+    """Whether events can be an answer's first, which name it. A proxy's heartbeats do not."""
+    return b'id"' in events or b'"choices"' in events
+
+
 def _split(events: bytes) -> Iterator[bytes]:
     start = 0
     for blank in _BLANK_LINE.finditer(events):

@@ -83,7 +83,8 @@ def _is_answer(dialect: Dialect, feedback: Feedback) -> bool:
     """A proxy's own 200 may well be JSON too, such as `{"status": "ok"}` or `{"data": null}`."""
     if dialect.usage_on_request and feedback.choices is not None:
         return bool(feedback.choices)
-    if feedback.usage or (feedback.id and (feedback.object or feedback.type or feedback.status)):
+    is_envelope = feedback.code or (feedback.status and dialect.usage_on_request)
+    if feedback.usage or (feedback.id and not is_envelope):
         return True
     content = feedback.data or feedback.tokens or feedback.prompt
     return not dialect.generates and bool(content) and content != msgspec.Raw(b"null")

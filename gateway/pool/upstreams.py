@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -38,6 +39,7 @@ class Upstream:
         if endpoint.ready:  # a rollout ends the old pod at this moment, before any probe of ours
             self.monitor.problem = None
         self.breaker = Breaker()
+        self.cut_at = -math.inf  # when it last ended a stream with an error
         self.drained = False  # by an operator
         self.retired = False  # no longer in the pool, but finishing its requests
         self.max_in_flight: int | None = None

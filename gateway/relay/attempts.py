@@ -6,10 +6,10 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from engines.wire.client import Connection, EngineError, Unreachable
+from engines.wire.client import MAX_BUFFER, Connection, EngineError, Unreachable
 from engines.wire.feedback import Exchange, Feedback, decode, outcome_of
 from engines.wire.lengths import XARGS, hints
-from engines.wire.streams import EventStream, has_output
+from engines.wire.streams import EventStream, has_output, may_open
 from engines.wire.verdicts import (
     Verdict,
     exceeds_context,
@@ -28,6 +28,7 @@ from policies.requests import Outcome
 
 OPENING_HOLD = 1.0  # seconds for which a stream's first events wait for its first token
 _EPILOGUE = 1.0  # seconds to wait for the end of a stream that began with an error
+_CUTS_ALIKE = 10.0  # seconds within which errors in the streams of all engines have one cause
 _LONGEST_CONTEXT = 1 << 20  # tokens; assumed of an engine that doesn't state its own
 _UNBUFFERED = [(b"x-accel-buffering", b"no")]  # or nginx in front holds events back
 
@@ -150,12 +151,11 @@ class Attempt:
     async def _pump(self, reply: Connection, stream: EventStream, events: bytes) -> None:
         """The token path."""
         send, monitor = self._call.send, self._upstream.monitor
-        counted = 0 if has_output(events) else stream.events
         try:
             while not reply.exhausted:
                 if events:
-                    monitor.output += stream.events - counted  # a comment is no sign of life
-                    counted = stream.events
+                    if monitor.listening and has_output(events):  # a heartbeat is no sign of life
+                        monitor.output, monitor.listening = monitor.output + 1, False
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                     events = b""
                 events = stream.feed(await reply.read())
@@ -174,7 +174,7 @@ class Attempt:
             call.used_tokens += stream.events
             if stream.error:
                 call.result = Result.CUT
-                self._upstream.note(judge_error(stream.error), "its stream ended in an error")
+                self._blame_cut(judge_error(stream.error))
             return
         call.result = Result.OK
         steps = None
@@ -184,6 +184,17 @@ class Attempt:
         self._credit(stream.feedback, stream.events, ttft, steps)
         if reply.throttled and self.outcome and self.outcome.decode_time is None:
             self.outcome = None  # its time is the reader's, not the engine's
+
+    def _blame_cut(self, verdict: Verdict) -> None:
+        """No other engine can try this request. But if all cut streams, requests are the cause."""
+        assert self._call.request is not None
+        self._upstream.note(verdict, "its stream ended in an error")
+        self._upstream.cut_at = now = time.monotonic()
+        serving = self._fleet.serving.get(self._call.request.model)
+        peers = serving.upstreams if serving and verdict is Verdict.BROKEN else []
+        if len(peers) > 1 and all(now - each.cut_at < _CUTS_ALIKE for each in peers):
+            for each in peers:
+                each.pardon()
 
     def _credit(
         self, feedback: Feedback, guess: int, ttft: float | None = None, events: int | None = None
@@ -253,11 +264,13 @@ async def _opening(reply: Connection, stream: EventStream, early: int) -> tuple[
     vLLM sends its 200 before it has looked at the request, and a role or an id before any token.
     While those are held back, another engine can take over.
     """
-    events = b""
-    while stream.events <= early and not (stream.error or stream.ended or has_output(events)):
+    events, opened = b"", 0
+    while opened <= early and not (stream.error or stream.ended or has_output(events)):
         counted, more = stream.events, await _more(reply, stream)
         if stream.events > counted or stream.error or stream.ended:  # not comments alone
             events += more
+            if may_open(more) or len(events) > MAX_BUFFER:
+                opened += stream.events - counted
     began = time.monotonic()
     if not has_output(events):
         with contextlib.suppress(TimeoutError):

@@ -143,6 +143,7 @@ class Relay:
             return False
         if not last.status or self._budget.spend():
             return True
+        last.upstream.pardon()  # so many requests fail everywhere that this is likely another
         # A dying engine fails all of its requests at once. Moving those adds no load.
         await asyncio.sleep(_PROBE_WAIT)
         return last.upstream.retired or last.upstream.problem is not None

@@ -9,6 +9,8 @@ import openai
 import pytest
 
 from engines.wire import health
+from gateway.relay import attempts, lifecycle
+from policies.admission import breakers
 from policies.admission.breakers import SECOND_OPINION_AFTER, TRIP_AFTER
 from tests.support.captures import FOLDER, MODEL, Capture
 from tests.support.gateways import CHAT, chat
@@ -19,6 +21,7 @@ IN_ORDER = {"policy": "static", "weights": {"chat": {"a": 1}}}  # a, while it ca
 METRICS = (FOLDER / "spec_metrics.txt").read_bytes()
 ROLE, TOKEN, *_ = Capture("spec_chat_stream").events
 DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 ABORT = b'data: {"choices":[{"index":0,"delta":{"content":""},"finish_reason":"abort"}]}\n\n'
 
 
@@ -40,6 +43,10 @@ NOT_SERVING = {
     "no choices": answer({"id": "1", "object": "chat.completion", "choices": []}),
     "problem in a 200": answer({"type": "about:blank", "title": "Maintenance"}),
     "envelope": answer({"id": "7f", "code": 503, "data": []}),
+    "ticket": answer({"id": "7f", "status": "queued"}),
+    "endless headers": lambda exchange: exchange.write(
+        b"HTTP/1.1 200 OK\r\nx: " + b"y" * (2 << 20)
+    ),
     "stream of no answer": lambda exchange: exchange.stream([ROLE, DONE]),
     "redirect": answer(b"", 302),
     "wrong key": answer({"error": "Unauthorized"}, 401),
@@ -181,7 +188,7 @@ def aborted(name, finished, given_up):
         aborted("spec_responses", b'"status":"', b'"status":"cancelled","x":"'),
         aborted("spec_responses", b'"output_tokens":16', b'"output_tokens":0'),
         (CHAT, lambda exchange: exchange.stream([ROLE, ABORT, DONE])),
-        (CHAT, lambda exchange: exchange.stream([b": keep-alive\n\n", ROLE])),
+        (CHAT, lambda exchange: exchange.stream([KEEP_ALIVE, ROLE])),
     ],
 )
 async def test_a_request_given_up_before_any_token_was_sent_is_retried(engine, serve, path, script):
@@ -207,19 +214,26 @@ async def test_a_stream_given_up_after_a_token_raises_in_the_sdks(engine, serve)
 
 
 @pytest.mark.parametrize(
-    ("opening", "metrics"), [([], METRICS), ([ROLE, TOKEN], METRICS), ([], None)], ids=count()
+    ("opening", "beat", "metrics"),
+    [
+        ([], KEEP_ALIVE, METRICS),
+        ([], KEEP_ALIVE, None),
+        ([], event({"type": "heartbeat"}), METRICS),
+        ([ROLE, TOKEN], KEEP_ALIVE, METRICS),
+        ([ROLE, TOKEN], event({"choices": [{"delta": {"content": ""}}]}), METRICS),
+    ],
+    ids=count(),
 )
-async def test_keep_alive_comments_are_no_sign_of_life(
-    engine, serve, opening, metrics, monkeypatch
-):
+async def test_heartbeats_are_no_sign_of_life(engine, serve, opening, beat, metrics, monkeypatch):
     monkeypatch.setattr(health, "BLIND_STALLS", 1000)
+    monkeypatch.setattr(attempts, "OPENING_HOLD", 0.1)
 
     async def wedged(exchange):
         await exchange.begin_stream()
         for piece in opening:
             await exchange.chunk(piece)
         while True:
-            await exchange.chunk(b": keep-alive\n\n")
+            await exchange.chunk(beat)
             await asyncio.sleep(0.05)
 
     a = await engine(wedged)
@@ -229,6 +243,19 @@ async def test_keep_alive_comments_are_no_sign_of_life(
     assert reply.headers["x-draftgate-engine"] == ("a" if opening else "b")
     assert (b"stream_cut" in reply.content) == bool(opening)
     await until(lambda: gateway.gateway.fleet.upstreams["a"].wedged)
+
+
+@pytest.mark.parametrize("kind", ["429", "HTML 404", "HTML 200"])
+async def test_a_proxys_answer_for_a_wedged_engine_is_no_token(engine, serve, kind):
+    a = await engine(lambda x: (on_chat if x.path == CHAT else NOT_SERVING[kind])(x))
+    on_chat = hang
+    a.metrics = METRICS
+    gateway = await serve(a, await engine(), routing=IN_ORDER, limits={"stall_timeout": 0.5})
+    assert (await gateway.chat()).headers["x-draftgate-engine"] == "b"
+    if kind != "429":  # the proxy passes nothing but chat
+        await until(lambda: gateway.gateway.fleet.upstreams["a"].wedged)
+        on_chat = as_vllm
+        await gateway.status_of("a", "up")
 
 
 async def test_without_counters_an_unstreamed_request_waits_longer(engine, serve, monkeypatch):
@@ -280,6 +307,28 @@ async def test_a_request_that_fails_alike_everywhere_costs_no_engine_its_traffic
     gateway = await serve(*[await engine(script) for _ in range(engines)])
     assert {(await gateway.chat()).status_code for _ in range(3 * TRIP_AFTER)} == {status}
     assert (await statuses(gateway), await warnings(gateway)) == ({"up"}, [])
+
+
+async def test_nor_does_a_flood_of_them_that_uses_up_the_retries(engine, serve, monkeypatch):
+    monkeypatch.setattr(breakers, "RETRY_RESERVE", 1)
+    monkeypatch.setattr(lifecycle, "_PROBE_WAIT", 0)
+    gateway = await serve(*[await engine(answer(error(500), 500)) for _ in range(2)])
+    assert {(await gateway.chat()).status_code for _ in range(6 * TRIP_AFTER)} == {500}
+    assert (await statuses(gateway), await warnings(gateway)) == ({"up"}, [])
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+async def test_errors_after_a_token_are_the_requests_fault_if_all_engines_have_them(
+    engine, serve, everywhere
+):
+    def cut(exchange):
+        return exchange.stream([ROLE, TOKEN, event(error(500)), DONE])
+
+    engines = await engine(cut), await engine(cut if everywhere else as_vllm)
+    gateway = await serve(*engines, routing={"policy": "round_robin"})
+    for _ in range(4 * TRIP_AFTER):
+        await gateway.chat(stream=True)
+    assert await statuses(gateway) == ({"up"} if everywhere else {"up", "failing"})
 
 
 @pytest.mark.parametrize("engines", [1, 2])
