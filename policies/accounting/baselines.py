@@ -49,9 +49,13 @@ _SLOW = log(1.15)  # an engine that takes so much longer than is known to be pos
 def amounts(work: Work, load: float) -> Array:
     """How much of each cost the requests of some work sit through, at a token a step."""
     steps = (work.tokens + work.requests) / load
-    passes = steps * np.append(1.0, np.clip(load - KNOTS, 0, _WIDTHS))
-    done: Array = np.append(passes, (work.tokens * work.context, work.prefilled, work.pairs))
+    others = work.tokens * work.context, work.prefilled, work.pairs
+    done: Array = np.append(steps * _passes(load), others)
     return load * done
+
+
+def _passes(load: float) -> Array:
+    return np.append(1.0, np.clip(load - KNOTS, 0, _WIDTHS))
 
 
 @dataclass(slots=True)
@@ -74,7 +78,6 @@ class Sample:
 class Prediction:
     seconds: float
     error: float  # the standard error, as a share
-    stepping: float  # the share of the seconds that is neither context nor prefill
 
 
 class Baseline:
@@ -114,7 +117,7 @@ class Baseline:
             self._suspect[engine] = sample
 
     def follow(self, engines: Collection[str], now: float) -> None:
-        """Forget old samples, and doubts about engines that have left."""
+        """Forget old samples, and which engines were slow, of those that have left."""
         self.slow = {name: each for name, each in self.slow.items() if name in engines}
         self._suspect = {name: each for name, each in self._suspect.items() if name in engines}
         if self.samples and now - self.samples[0].time > _LASTS:
@@ -127,9 +130,13 @@ class Baseline:
         seconds = float(parts.sum())
         shares = parts / seconds
         error = sqrt(max(float(shares @ covariance @ shares), 0.0))
-        return Prediction(seconds, error, float(shares[:_STEP].sum()))
+        return Prediction(seconds, error)
 
-    def witness(self, load: float, engines: Collection[str], now: float) -> str | None:
+    def step(self, load: float) -> Prediction:
+        """One step at this load, with no context and no prefill."""
+        return self.predict(np.append(_passes(load), (0, 0, 0)))
+
+    def measured_on(self, load: float, engines: Collection[str], now: float) -> str | None:
         """One of these engines, if they have lately been measured at about this load."""
         weights: dict[str, float] = {}
         for each in self.samples:

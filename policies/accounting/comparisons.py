@@ -13,8 +13,10 @@ from policies.accounting.work import Work
 
 Basis = Literal["measured", "estimated", "unknown"]
 
-# vLLM's steps at length 0 are reported to take 7 to 22% longer than a plain engine's.
-_IDLE_DRAFTER, _IDLE_DRAFTER_ERROR = 1.145, 0.04
+# vLLM's steps at length 0 are reported to take 7 to 22% longer than a plain engine's, at loads that
+# are not stated. The middle of that range is taken to hold at a usual benchmark's load.
+_IDLE_DRAFTER, _IDLE_DRAFTER_LOAD = 1.145, 24
+_IDLE_DRAFTER_ERROR = 0.3  # the standard error of its cost, as a share: two span that range
 
 # Standard errors, as shares. The first three were chosen on `loadtests.savings`.
 _MISFIT = 0.015  # of any fit
@@ -119,17 +121,18 @@ class Comparer:
         done = amounts(work, load)
         plain = baseline.predict(done)
         seconds, error, taken = plain.seconds, hypot(plain.error, _MISFIT), work.request_seconds
-        witness = baseline.witness(load, self._engines, self._now)
-        basis: Basis = "measured" if witness and error < _MEASURED_ERROR else "estimated"
+        measured_on = baseline.measured_on(load, self._engines, self._now)
+        basis: Basis = "measured" if measured_on and error < _MEASURED_ERROR else "estimated"
         if stint.plain:  # only the effect of its load is wanted, whatever its health
             taken = baseline.predict(amounts(work, work.load)).seconds
         elif source is Source.LENGTH_0:
-            seconds *= 1 - plain.stepping * (1 - 1 / _IDLE_DRAFTER)
-            error = hypot(error, _IDLE_DRAFTER_ERROR)
+            idle, idle_error = _idle_drafter(baseline, load)
+            seconds -= done[0] * idle
+            error = hypot(error, done[0] * idle * idle_error / seconds)
         latest = baseline.samples[-1]
         what = "" if source is Source.PLAIN else " at length 0, less 7 to 22% for its idle drafter"
         if basis == "measured":
-            note = f"against {witness}{what}, at about {load:.0f} at a time"
+            note = f"against {measured_on}{what}, at about {load:.0f} at a time"
         elif latest.engine in self._engines:
             note = f"from {latest.engine}{what}, extended from {latest.load:.0f} at a time"
             note += f" to this traffic at {load:.0f}"
@@ -139,6 +142,17 @@ class Comparer:
         prefill = plain.seconds - baseline.predict(done).seconds if work.tokens else 0.0
         cost = _draft_cost(work, seconds, prefill)
         return Comparison(seconds / taken, error, source, basis, note, cost)
+
+
+def _idle_drafter(baseline: Baseline, load: float) -> tuple[float, float]:
+    """The seconds that it adds to a step at length 0, and their standard error, as a share.
+
+    Its pass is small, and takes about as long at any load. So it is a larger part of a short step,
+    such as that of a mixture of experts with few requests.
+    """
+    usual, own = baseline.step(_IDLE_DRAFTER_LOAD), baseline.step(load)
+    seconds = min(usual.seconds * (1 - 1 / _IDLE_DRAFTER), own.seconds / 2)
+    return seconds, hypot(_IDLE_DRAFTER_ERROR, usual.error)
 
 
 def _draft_cost(work: Work, plain_seconds: float, prefill: float) -> float | None:
