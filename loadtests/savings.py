@@ -39,7 +39,7 @@ SHARES = (30, 60)  # percent of the rate that the pool could serve
 
 
 @dataclass(frozen=True)
-class Scenario:
+class BaselinePool:
     plain: int = 0  # engines
     live: bool = False
     holdout: Holdout | None = None
@@ -47,16 +47,16 @@ class Scenario:
 
 
 SCENARIOS = {
-    "plain_holdout": Scenario(plain=1, holdout=HOLDOUT),
-    "length_0_holdout": Scenario(live=True, holdout=HOLDOUT),
-    "idle_plain_engine": Scenario(plain=1),
-    "plugin": Scenario(live=True),
-    "published": Scenario(published=True),
+    "plain_holdout": BaselinePool(plain=1, holdout=HOLDOUT),
+    "length_0_holdout": BaselinePool(live=True, holdout=HOLDOUT),
+    "idle_plain_engine": BaselinePool(plain=1),
+    "plugin": BaselinePool(live=True),
+    "published": BaselinePool(published=True),
 }
 
 
 @dataclass(frozen=True)
-class Case:
+class SavingsCase:
     target: str
     trace: Path | None
     load: int  # users, or for a trace a share
@@ -95,7 +95,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Result:
+class Accuracy:
     truth: float
     speedup: ledger.Speedup
     cost: float  # of the holdout, as a share of the pool's time
@@ -114,7 +114,7 @@ def _arrivals(path: Path) -> list[Arrival]:
     return list(read_trace(path).arrivals())
 
 
-def measure(name: str, case: Case) -> Result:
+def measure(name: str, case: SavingsCase) -> Accuracy:
     scenario, best = SCENARIOS[name], pools.ranked_settings(case.target)[0]
     pool = [Setting()] * scenario.plain
     pool += [replace(best, live=scenario.live)] * (ENGINES - scenario.plain)
@@ -129,17 +129,17 @@ def measure(name: str, case: Case) -> Result:
         truth = run.run(seconds=_PERIOD).tokens_per_second / _plain_speed(case)
     entry = books.entry
     cost = entry[ledger.HOLDOUT_COST] / (entry[ledger.USED] or 1)
-    return Result(truth, ledger.speedup(entry), cost)
+    return Accuracy(truth, ledger.speedup(entry), cost)
 
 
 @cache
-def _saturating(case: Case) -> float:
+def _saturating(case: SavingsCase) -> float:
     """The requests a second that the best uniform pool serves when all come at once."""
     run = case.start(pools.uniform(case.target, ENGINES))
     return run.replay(case.part(1), 1e4).requests_per_second
 
 
-def _in_flight(run: Simulation, case: Case, rate: float, begin: Callable[[], object]) -> float:
+def _in_flight(run: Simulation, case: SavingsCase, rate: float, begin: Callable[[], object]) -> float:
     """The mean requests in flight over the trace's second part, by Little's law."""
     for index in (0, 1):
         begin()
@@ -149,19 +149,19 @@ def _in_flight(run: Simulation, case: Case, rate: float, begin: Callable[[], obj
 
 
 @cache
-def _plain_speed(case: Case) -> float:
+def _plain_speed(case: SavingsCase) -> float:
     run = case.start([Setting()] * ENGINES)
     run.run(seconds=_PERIOD / 2)
     return run.run(seconds=_PERIOD).tokens_per_second
 
 
 @cache
-def _plain_runs(case: Case) -> list[tuple[float, float]]:
+def _plain_runs(case: SavingsCase) -> list[tuple[float, float]]:
     """The logarithms of the requests in flight and of the rate. A case's scenarios share them."""
     return []
 
 
-def _plain_rate(case: Case, rate: float, in_flight: float) -> float:
+def _plain_rate(case: SavingsCase, rate: float, in_flight: float) -> float:
     """The rate at which plain engines behind the same router hold as many requests."""
     runs, wanted, at = _plain_runs(case), log(in_flight), log(rate / 1.3)
     while True:
@@ -175,7 +175,7 @@ def _plain_rate(case: Case, rate: float, in_flight: float) -> float:
         runs.append((log(_in_flight(run, case, exp(at), int)), at))
 
 
-def _measure_all(names: list[str], case: Case) -> dict[str, Result]:
+def _measure_all(names: list[str], case: SavingsCase) -> dict[str, Accuracy]:
     found = {name: measure(name, case) for name in names}
     for name, each in found.items():
         where = case.trace.stem if case.trace else "users"
@@ -202,7 +202,7 @@ def main() -> int:
         parser.error(str(error))
     loads = [*product([None], options.users), *product(options.trace, SHARES)]
     cases = [
-        Case(target, trace, load, seed)
+        SavingsCase(target, trace, load, seed)
         for target, (trace, load), seed in product(options.targets, loads, options.seeds)
     ]
     with ProcessPoolExecutor(options.jobs) as processes:

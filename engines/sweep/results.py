@@ -11,6 +11,7 @@ import msgspec
 
 from engines.sweep.journal import GREEDY_CHECK, EngineRecord, RequestRecord, Round, Source
 from policies.lengths.control import PINNED
+from policies.planning.lengths import is_adaptive
 from policies.requests import Acceptance
 from policies.settings import PLAIN
 
@@ -18,6 +19,7 @@ from policies.settings import PLAIN
 # be this many standard errors, which chance gives about once in a thousand comparisons.
 FALL = 0.15
 _STANDARD_ERRORS = 3
+_UNTRIMMED = 0.98  # of the draft length at the lightest load
 # Of greedy answers: more than this differing from their first tokens is more than rounding.
 EARLY_DIFFERENCES = 0.25
 
@@ -151,7 +153,7 @@ def _result(
             decoding, acceptance=msgspec.structs.replace(counts, per_position=drafted)
         )
     flags = {
-        ACCEPTANCE_FALLS: _acceptance_fall(rounds, own),
+        ACCEPTANCE_FALLS: _acceptance_fall(rounds, own, is_adaptive(engine.setting)),
         OUTPUT_DIFFERS: _early_difference(early, compared),
         REQUESTS_REFUSED: _refusals(rounds),
         OTHER_TRAFFIC: _other_traffic(rounds + baseline),
@@ -259,7 +261,7 @@ def _early_difference(early: int, compared: int) -> str | None:
     return f"{early} of {compared} greedy answers differ from the baseline's in their first tokens"
 
 
-def _acceptance_fall(rounds: Sequence[Round], own: _Rounds) -> str | None:
+def _acceptance_fall(rounds: Sequence[Round], own: _Rounds, adaptive: bool) -> str | None:
     """Compares the share of drafted tokens accepted, which a shorter draft under load raises."""
     lowest = min(concurrency for concurrency in own if concurrency != GREEDY_CHECK)
     if lowest == rounds[0].concurrency:
@@ -274,6 +276,8 @@ def _acceptance_fall(rounds: Sequence[Round], own: _Rounds) -> str | None:
     )
     if not (light.drafted and light.drafts and heavy.drafted and heavy.drafts):
         return None
+    if adaptive and heavy.drafted / heavy.drafts > _UNTRIMMED * light.drafted / light.drafts:
+        return None  # vLLM 0.32 counts trimmed tokens as drafted, so they pass for refused ones
     before, after = light.accepted / light.drafted, heavy.accepted / heavy.drafted
     # A draft's tokens stand or fall together, so a draft is one trial.
     error = sqrt(before * (1 - before) / light.drafts + after * (1 - after) / heavy.drafts)

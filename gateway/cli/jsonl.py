@@ -18,6 +18,7 @@ _MAX_WEIGHT = 1000
 _PROMPT_FIELDS = ("messages", "prompt", "input")
 _WRAPPERS = ("request", "body")  # the second is that of OpenAI's batch files
 _SHAREGPT_ROLES = {"system": "system", "human": "user", "user": "user"}
+_SHAREGPT_OTHERS = re.compile("gpt|assistant|bing|bard|model|bot|tool|function|observation")
 _BETWEEN = re.compile(r"[\s,]*")
 _PIECE = 1 << 20  # characters of a list that are read at a time
 
@@ -139,13 +140,18 @@ def _parse(number: int, line: str) -> Row | None:
 
 
 def _opening(turns: Any) -> list[dict[str, str]]:
-    """A ShareGPT conversation up to the first thing that its human said, if there is any."""
+    """A ShareGPT conversation up to the first thing that its human said, if there is any.
+
+    The published file has conversations with no human turn, so those are no error.
+    """
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError('"conversations" must be a list of turns')
     messages = []
     for turn in turns:
-        role = _SHAREGPT_ROLES.get(str(turn.get("from", turn.get("role"))).lower())
-        said = turn.get("value", turn.get("content"))
+        speaker = str(turn.get("from", turn.get("role")))[:80].strip().lower()
+        role, said = _SHAREGPT_ROLES.get(speaker), turn.get("value", turn.get("content"))
+        if not role and not _SHAREGPT_OTHERS.search(speaker):
+            raise ValueError(f'a turn is from {speaker!r}; expected "human", "gpt" or "system"')
         if role and isinstance(said, str) and said.strip():
             messages.append({"role": role, "content": said.encode(errors="replace").decode()})
             if role == "user":

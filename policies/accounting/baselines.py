@@ -59,7 +59,7 @@ def _passes(load: float) -> Array:
 
 
 @dataclass(slots=True)
-class Sample:
+class PlainSample:
     engine: str
     time: Size
     weight: Positive  # 1 when full
@@ -67,11 +67,11 @@ class Sample:
     seconds: Positive  # that its requests took
     amounts: Annotated[list[Size], Meta(min_length=_STEP + 3, max_length=_STEP + 3)]
 
-    def merged(self, later: "Sample") -> "Sample":
+    def merged(self, later: "PlainSample") -> "PlainSample":
         weight = self.weight + later.weight
         load = (self.load * self.weight + later.load * later.weight) / weight
         added = np.add(self.amounts, later.amounts).tolist()
-        return Sample(self.engine, later.time, weight, load, self.seconds + later.seconds, added)
+        return PlainSample(self.engine, later.time, weight, load, self.seconds + later.seconds, added)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,22 +84,22 @@ class Baseline:
     """`shape` has the costs that this model is expected to have, on any scale."""
 
     def __init__(self, shape: Array | None = None) -> None:
-        self.samples: list[Sample] = []  # oldest first
+        self.samples: list[PlainSample] = []  # oldest first
         self.slow: dict[str, float] = {}  # engines that are left out, and how many times as slow
-        self._suspect: dict[str, Sample] = {}
+        self._suspect: dict[str, PlainSample] = {}
         self._shape = shape
         self._fitted: tuple[Array, Array, float] | None = None
 
     def __bool__(self) -> bool:
         return sum(each.weight for each in self.samples) >= _ENOUGH
 
-    def restore(self, samples: list[Sample]) -> None:
+    def restore(self, samples: list[PlainSample]) -> None:
         self.samples, self._fitted = samples + self.samples, None
 
     def learn(self, engine: str, work: Work, now: float) -> None:
         """An engine that has slowed down would flatter speculation, so it teaches nothing."""
         done = amounts(work, work.load).tolist()
-        sample = Sample(engine, now, work.steps / _FULL, work.load, work.request_seconds, done)
+        sample = PlainSample(engine, now, work.steps / _FULL, work.load, work.request_seconds, done)
         held = self._suspect.pop(engine, None)
         if engine in self.slow:
             excess, _ = self._excess(sample)
@@ -145,7 +145,7 @@ class Baseline:
                 weights[each.engine] = weights.get(each.engine, 0.0) + each.weight
         return max(weights, key=weights.__getitem__) if sum(weights.values()) >= _ENOUGH else None
 
-    def _excess(self, sample: Sample) -> tuple[float, float]:
+    def _excess(self, sample: PlainSample) -> tuple[float, float]:
         """The logarithm of a sample's time over the predicted one, and its standard error."""
         if not self:
             return 0.0, 1.0
@@ -153,7 +153,7 @@ class Baseline:
         error = hypot(expected.error, noise / sqrt(min(sample.weight, 1.0)))
         return log(sample.seconds / expected.seconds), error
 
-    def _keep(self, sample: Sample) -> None:
+    def _keep(self, sample: PlainSample) -> None:
         own = [at for at, each in enumerate(self.samples) if each.engine == sample.engine]
         if own and self.samples[own[-1]].weight < 1:
             sample = self.samples.pop(own[-1]).merged(sample)

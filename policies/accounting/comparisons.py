@@ -28,8 +28,8 @@ _MEASURED_ERROR = 0.06  # the most that a measurement may have
 _MOST_ERROR = 0.4  # beyond this, a figure would mislead more than it tells
 
 
-class Source(StrEnum):
-    """Of the time that a plain engine would have taken."""
+class BaselineKind(StrEnum):
+    """Where the time that a plain engine would have taken comes from."""
 
     PLAIN = "plain_engine"
     LENGTH_0 = "length_0"
@@ -37,11 +37,11 @@ class Source(StrEnum):
     PUBLISHED = "published"
 
 
-SOURCES = {
-    Source.PLAIN: "a plain engine",
-    Source.LENGTH_0: "spells at length 0, less the 7 to 22% by which those are slower than plain",
-    Source.PLUGIN: "the plugin's steps at length 0, less the 7 to 22% by which those are slow",
-    Source.PUBLISHED: "the step costs published for this model and drafter, at a load not stated",
+BASELINES = {
+    BaselineKind.PLAIN: "a plain engine",
+    BaselineKind.LENGTH_0: "spells at length 0, less the 7 to 22% by which those are slower than plain",
+    BaselineKind.PLUGIN: "the plugin's steps at length 0, less the 7 to 22% by which those are slow",
+    BaselineKind.PUBLISHED: "the step costs published for this model and drafter, at a load not stated",
 }
 
 
@@ -70,7 +70,7 @@ class Stint:
 class Comparison:
     speedup: float  # the time that requests would have spent on plain engines, over what they did
     error: float  # the standard error, as a share
-    source: Source
+    source: BaselineKind
     basis: Basis
     note: str
     draft_cost: float | None = None  # what a step takes beyond a plain one, as a share of that
@@ -80,7 +80,7 @@ class Comparer:
     """What is known of one pool's speed without speculation. `shape` is as in `Baseline`."""
 
     def __init__(self, shape: Array | None = None) -> None:
-        self.baselines = {Source.PLAIN: Baseline(shape), Source.LENGTH_0: Baseline(shape)}
+        self.baselines = {BaselineKind.PLAIN: Baseline(shape), BaselineKind.LENGTH_0: Baseline(shape)}
         self._shape = shape
         self._engines: Collection[str] = ()
         self._now = 0.0
@@ -91,14 +91,14 @@ class Comparer:
             baseline.follow(self._engines, now)
         for each in stints:
             if each.work.is_timed and (each.plain or (each.pinned and not each.work.drafts)):
-                source = Source.PLAIN if each.plain else Source.LENGTH_0
+                source = BaselineKind.PLAIN if each.plain else BaselineKind.LENGTH_0
                 self.baselines[source].learn(each.engine, each.work, now)
 
     def compare(self, stint: Stint, load: float) -> Comparison | None:
         """Against a plain engine that holds `load` requests at once."""
         found = min(self._comparisons(stint, load), key=lambda each: each.error, default=None)
         if stint.plain and (not found or load == stint.work.load):
-            return Comparison(1.0, 0.0, Source.PLAIN, "measured", "it is a plain engine")
+            return Comparison(1.0, 0.0, BaselineKind.PLAIN, "measured", "it is a plain engine")
         if not found or found.error > _MOST_ERROR:
             return None
         # No step is quicker for drafting, so a plain engine that seems slower than that is ailing.
@@ -116,7 +116,7 @@ class Comparer:
         if 0 in stint.step_times:
             yield _by_plugin(work, stint.step_times)
 
-    def _by_baseline(self, stint: Stint, load: float, source: Source) -> Comparison:
+    def _by_baseline(self, stint: Stint, load: float, source: BaselineKind) -> Comparison:
         work, baseline = stint.work, self.baselines[source]
         done = amounts(work, load)
         plain = baseline.predict(done)
@@ -125,12 +125,12 @@ class Comparer:
         basis: Basis = "measured" if measured_on and error < _MEASURED_ERROR else "estimated"
         if stint.plain:  # only the effect of its load is wanted, whatever its health
             taken = baseline.predict(amounts(work, work.load)).seconds
-        elif source is Source.LENGTH_0:
+        elif source is BaselineKind.LENGTH_0:
             idle, idle_error = _idle_drafter(baseline, load)
             seconds -= done[0] * idle
             error = hypot(error, done[0] * idle * idle_error / seconds)
         latest = baseline.samples[-1]
-        what = "" if source is Source.PLAIN else " at length 0, less 7 to 22% for its idle drafter"
+        what = "" if source is BaselineKind.PLAIN else " at length 0, less 7 to 22% for its idle drafter"
         if basis == "measured":
             note = f"against {measured_on}{what}, at about {load:.0f} at a time"
         elif latest.engine in self._engines:
@@ -170,8 +170,8 @@ def _by_publication(work: Work, load: float, costs: Array, plain: Array) -> Comp
     other = amounts(work, load) * plain
     error = _PUBLISHED_ERROR + _PUBLISHED_DRIFT * abs(log(load / _PUBLISHED_BATCH))
     cost = own[:-2].sum() / other[:-2].sum() * (work.tokens_per_step or 1.0) - 1
-    speedup, note = float(other.sum() / own.sum()), f"from {SOURCES[Source.PUBLISHED]}"
-    return Comparison(speedup, error, Source.PUBLISHED, "estimated", note, float(cost))
+    speedup, note = float(other.sum() / own.sum()), f"from {BASELINES[BaselineKind.PUBLISHED]}"
+    return Comparison(speedup, error, BaselineKind.PUBLISHED, "estimated", note, float(cost))
 
 
 def _by_plugin(work: Work, times: Mapping[int, float]) -> Comparison:
@@ -181,5 +181,5 @@ def _by_plugin(work: Work, times: Mapping[int, float]) -> Comparison:
     stepping = min(step * work.steps / work.busy_seconds, 1.0)
     cost = step / times[0] * _IDLE_DRAFTER
     speedup = 1 + stepping * ((work.tokens_per_step or 1.0) / cost - 1)
-    note = f"from {SOURCES[Source.PLUGIN]}"
-    return Comparison(speedup, _PLUGIN_ERROR, Source.PLUGIN, "estimated", note, cost - 1)
+    note = f"from {BASELINES[BaselineKind.PLUGIN]}"
+    return Comparison(speedup, _PLUGIN_ERROR, BaselineKind.PLUGIN, "estimated", note, cost - 1)

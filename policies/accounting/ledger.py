@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import exp
 from statistics import fmean, median
 
-from policies.accounting.comparisons import Basis, Comparer, Comparison, Source, Stint
+from policies.accounting.comparisons import Basis, Comparer, Comparison, BaselineKind, Stint
 from policies.accounting.work import Work, summed
 
 Entry = defaultdict[str, float]
@@ -18,7 +18,7 @@ Entry = defaultdict[str, float]
 USED = "used"  # by the work that could be priced
 UNPRICED = "unpriced"  # by the rest
 PLAIN, LOW, HIGH = "plain", "low", "high"  # what that work would have taken, and its interval
-MEASURED = "measured"  # the part of `USED` whose price was; each `Source` names a part too
+MEASURED = "measured"  # the part of `USED` whose price was; each `BaselineKind` names a part too
 HELD_OUT, HOLDOUT_COST = "held_out", "holdout_cost"  # used by the holdout, and lost by it
 
 _USUAL = 8  # stretches over which an engine's usual load is taken
@@ -33,7 +33,7 @@ class Speedup:
     low: float | None = None
     high: float | None = None
     basis: Basis = "unknown"
-    baseline: Source | None = None  # behind most of it
+    baseline: BaselineKind | None = None  # behind most of it
 
     def times(self, factor: float) -> "Speedup":
         value, low, high = (each and each * factor for each in (self.value, self.low, self.high))
@@ -114,7 +114,7 @@ def speedup(entry: Mapping[str, float], covered: float = _COVERED) -> Speedup:
         return Speedup()
     value, low, high = (entry.get(key, 0.0) / used for key in (PLAIN, LOW, HIGH))
     basis: Basis = "measured" if entry.get(MEASURED, 0.0) >= _MOSTLY * used else "estimated"
-    return Speedup(value, low, high, basis, max(Source, key=lambda each: entry.get(each, 0.0)))
+    return Speedup(value, low, high, basis, max(BaselineKind, key=lambda each: entry.get(each, 0.0)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ settings, so the planner keeps sums of its own: one set for each engine and band
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import reduce
 from itertools import zip_longest
 from math import inf
 from statistics import fmean
@@ -229,7 +230,11 @@ class Meters:
         limit, kv_tokens = engine.load.limit, engine.load.kv_tokens
         if not engine.load.batch_limit and engine.load.total <= limit:
             limit = inf  # a burst of prefills can pass for a limit, so believe it only in a queue
-        for sums in bands.values():
+        parts = list(bands.values())
+        if all(sums.requests < _LEAST_REQUESTS for sums in parts):
+            # A slow engine gets few requests, and would hold up advice on all the others.
+            parts = [reduce(_Sums.merge, parts, _Sums())]
+        for sums in parts:
             if found := _evidence(setting, sums, inferred):
                 yield replace(found, batch_limit=_known(limit), kv_tokens=_known(kv_tokens))
 

@@ -270,6 +270,7 @@ def _summary(
 def _conditions(usage: Usage, level: int | None, levels: int) -> str:
     total = sum(stream.share for stream in usage.streams.values())
     mix = ", ".join(f"{stream.share / total:.0%} {name}" for name, stream in usage.streams.items())
+    mix = "the prompts that were run" if list(usage.streams) == ["all"] else mix
     if level is None:
         return f"This is for {mix}, at the sweep's load, which the file does not state."
     other = " For another load, give --concurrency." if levels > 1 else ""

@@ -84,6 +84,29 @@ async def test_acceptance_that_collapses_in_a_batch_is_flagged(emulated, sweep):
     assert flagged == {("dspark-7", 8): ["acceptance_falls"]}
 
 
+@pytest.mark.parametrize(
+    ("adaptive", "verified", "accepted", "flagged"),
+    [(True, 3000, 2400, False), (True, 7000, 2400, False), (True, 3000, 600, True)]
+    + [(False, 7000, 2400, True)],
+)
+def test_drafts_that_adaptive_verification_trims_are_no_fault(
+    adaptive, verified, accepted, flagged
+):
+    config = DSPARK.to_config() | {"enable_adaptive_verification": adaptive}
+    engines = {
+        name: EngineRecord(name, name, each, "gpu", False, None)
+        for name, each in (("plain", None), ("dspark", config))
+    }
+    counts = {1: Acceptance(1000, 7000, 4200, ()), 64: Acceptance(1000, verified, accepted, ())}
+    answers = [RequestRecord(0, 10, 6000, 0.1, 9.0)]
+    rounds = [
+        Round(name, "math", "x", load, 0, 10.0, answers, counted=each if name != "plain" else None)
+        for name in engines
+        for load, each in counts.items()
+    ]
+    assert any(each.flags for each in summarize(engines, rounds)) == flagged
+
+
 async def test_sampled_prompts_still_get_a_greedy_check(emulated, sweep):
     engines = [(await emulated(), None), (await emulated(DSPARK), DSPARK)]
     _, results = await sweep(engines, [workload(temperature=0.9)], conditions=ONCE)

@@ -148,6 +148,8 @@ def _files(path: Path) -> list[Path]:
 def _runs(path: Path) -> Iterator[_Run]:
     """One object, a list of them, or one a line as --append-result writes."""
     text, at = open_text(read_bounded(path, MAX_BYTES), "replace").read(), 0
+    if not text.strip():
+        raise UsageError(f"{path} is empty")
     try:
         while start := re.compile(r"[^\s\ufeff]").search(text, at):
             value, at = json.JSONDecoder().raw_decode(text, start.start())

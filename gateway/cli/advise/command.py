@@ -15,7 +15,7 @@ from gateway.cli.remote import AdminKeyFile, Remote
 from gateway.config import Config, EngineConfig, load_config
 from gateway.config.schema import MAX_ENGINES
 from gateway.errors import UsageError
-from gateway.tuning.replies import assign, reply
+from gateway.tuning.replies import assign, joined, reply
 from policies.planning import sweeps
 from policies.requests import canonical_name
 
@@ -152,19 +152,20 @@ def _of_model(advice: dict[str, Any], target: str | None) -> dict[str, Any]:
     if target is None:
         return advice
     models: list[dict[str, Any]] = advice.get("models", [])
-    for each in models:
-        if f"/{each['model']}".lower().endswith(f"/{target.strip()}".lower()):
-            return each
+    name = f"/{target.strip()}".lower()
+    if own := [each for each in models if f"/{each['model']}".lower().endswith(name)]:
+        return joined(own, "") if len(own) > 1 else own[0]
     raise UsageError(f"there is no model {target!r}, only {[m['model'] for m in models]}")
 
 
 def _in_words(advice: dict[str, Any]) -> str:
-    lines = [
-        advice["summary"],
-        *([] if advice["confident"] or "direction" in advice else ["This is a best guess."]),
-        "",
-    ]
-    lines += [f"- {reason}" for reason in advice["reasons"]]
-    if advice["change"]:
-        lines += ["", *advice["change"].split("\n")]
+    """Several models, or settings of one, each get a paragraph."""
+    parts = advice.get("models", [])
+    titled = [(f"{each['model']}: ", each) for each in parts] if len(parts) > 1 else [("", advice)]
+    lines = []
+    for title, each in titled:
+        guess = not (each["confident"] or "direction" in each)
+        lines += [title + each["summary"], *["This is a best guess."] * guess, ""]
+        lines += [*(f"- {reason}" for reason in each["reasons"]), ""]
+    lines += advice["change"].split("\n")
     return "\n".join(map(printable, lines)).rstrip()

@@ -9,7 +9,7 @@ from gateway.errors import UsageError
 from gateway.tuning.replies import Change, joined, reply
 from policies.accounting.work import Work
 from policies.planning.counters import advise_length
-from policies.settings import Setting
+from policies.settings import INFERRED, Setting
 
 _SECONDS = 30.0  # to look at engines, unless --seconds says
 
@@ -23,16 +23,16 @@ def from_engines(look: Look) -> dict[str, Any]:
             groups.setdefault((engine.model, engine.setting), []).append(engine)
     if not groups:
         raise UsageError("no engine's figures could be read")
+    skipped = [
+        f"{each.name} was left out: {each.problem}." for each in engines if not each.counters
+    ]
     replies = []
     for (model, setting), own in groups.items():
         others = {key[1]: _works(each) for key, each in groups.items() if key[0] == model}
         if setting.speculates or not any(each.speculates for each in others):
-            replies.append(_answer(model or "the model", setting, own, others))
-    advice = joined(replies, "")
-    skipped = [
-        f"{each.name} was left out: {each.problem}." for each in engines if not each.counters
-    ]
-    return advice | {"reasons": [*advice["reasons"], *skipped]}
+            answer = _answer(model or "the model", setting, own, others)
+            replies.append(answer | {"reasons": [*answer["reasons"], *skipped]})
+    return joined(replies, "")
 
 
 def _works(engines: Sequence[Observed]) -> list[Work]:
@@ -48,11 +48,14 @@ def _answer(
         model, found.advice, [Change(each.name, None, best, best) for each in engines], []
     )
     idle = ["They were idle, so this rests on all that they did since they started."]
+    unnamed = sum(each.method == INFERRED for each in works) > 1 and setting.method == INFERRED
+    alike = ["All lengths are taken to be of one drafter. If not, give --engine METHOD=URL."]
     return answer | {
         "reasons": [
             f"{setting.label} runs on {names}{' and others' * (len(engines) > 5)}.",
             *idle * all(each.since_start for each in engines),
             *answer["reasons"],
+            *alike * unnamed,
         ],
         "change": f'# In --speculative-config on {names}: "num_speculative_tokens": {best.length}'
         if best != setting

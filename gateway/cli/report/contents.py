@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from policies.accounting.comparisons import SOURCES
+from policies.accounting.comparisons import BASELINES
 from policies.requests import UNCLASSIFIED
 
 Json = Mapping[str, Any]
@@ -63,7 +63,7 @@ def _model(model: Json, priced: bool) -> Iterator[Block]:
     yield Text(model["model"], "heading")
     if model["baselines"]:
         shares = sorted(model["baselines"].items(), key=lambda each: -each[1])
-        said = [f"{SOURCES[key]} ({share:.0%})" for key, share in shares if share >= 0.005]
+        said = [f"{BASELINES[key]} ({share:.0%})" for key, share in shares if share >= 0.005]
         yield Text(f"Compared with: {'; '.join(said)}.")
     if model["speedup"]["basis"] == "estimated" and not model["holdout"]:
         yield Text("This is an estimate. A holdout would make it a measurement.", "aside")

@@ -1,19 +1,27 @@
 """What engines show by themselves, as JSON and for a terminal."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from engines.launch import catalog
+from engines.simulator.profiles import expected_costs
 from gateway.cli.observing.engines import Observed
 from gateway.cli.observing.options import Look
-from gateway.cli.observing.speedups import speedup_of
 from gateway.cli.status.overview import bars, duration, figure, table_of, text
-from policies.accounting.comparisons import SOURCES
+from gateway.monitoring.counts import total
+from policies.accounting import ledger
+from policies.accounting.comparisons import BASELINES, Comparer, Stint
+from policies.accounting.work import Work
+from policies.settings import INFERRED, Setting
 
 _SECONDS = 5.0  # to look at engines, unless --seconds says
+_TOGETHER = 6.0  # seconds of work that are priced as one
 
 
 def describe(look: Look) -> dict[str, Any]:
@@ -25,17 +33,52 @@ def describe(look: Look) -> dict[str, Any]:
         "seconds": seconds,
         "engines": [_engine(each) for each in engines],
         "models": [
-            {"model": name, "speedup": asdict(speedup_of(pool))} for name, pool in pools.items()
+            {"model": name, "speedup": asdict(_speedup(pool))} for name, pool in pools.items()
         ],
     }
+
+
+def _speedup(engines: Sequence[Observed]) -> ledger.Speedup:
+    """As the gateway finds it. They serve one model, and are taken to differ only in setting."""
+    found = catalog.find(engines[0].model or "")
+    target = found.model if found else ""
+    comparer = Comparer(expected_costs(target, Setting()))
+    # Totals since the start can't be added to the last seconds of another engine, but an idle
+    # plain engine's still say how fast it is.
+    idle = [each for each in engines if each.since_start]
+    busy = [each for each in engines if not each.since_start and each.work.tokens]
+    earlier, stretches = (_stretches(idle, target), _stretches(busy, target))
+    for stints in (*earlier, *stretches):
+        comparer.learn(stints, 0.0)
+    pricing = ledger.Ledger(comparer)
+    return ledger.speedup(total(pricing.price(stints)[0] for stints in stretches or earlier))
+
+
+def _stretches(engines: Sequence[Observed], target: str) -> list[list[Stint]]:
+    longest = max((work.seconds for each in engines for work in each.works.values()), default=0)
+    together = max(round(_TOGETHER / (longest or 1)), 1)
+    stretches: defaultdict[int, dict[str, Stint]] = defaultdict(dict)
+    for engine in engines:
+        setting, length = engine.setting, engine.counters and engine.counters.length
+        for number, work in engine.works.items():
+            stint = Stint(
+                engine.name,
+                Work().add(work),
+                plain=not setting.speculates,
+                published=partial(expected_costs, target, setting),
+                step_times=length.step_times if length else {},
+            )
+            stints = stretches[number // together]
+            stints[engine.name] = stint.after(stints.get(engine.name))
+    return [list(stretches[number].values()) for number in sorted(stretches)]
 
 
 def _engine(engine: Observed) -> dict[str, Any]:
     work, counters = engine.work, engine.counters
     seconds = 0.0 if engine.since_start else work.seconds
 
-    def mean(total: float, otherwise: float | None) -> float | None:
-        return total / seconds if seconds else otherwise
+    def mean(summed: float, otherwise: float | None) -> float | None:
+        return summed / seconds if seconds else otherwise
 
     return {
         "url": engine.name,
@@ -80,9 +123,11 @@ def _model(model: Mapping[str, Any], state: Mapping[str, Any]) -> Iterator[Rende
         words = "{value:.2f}x the capacity of plain engines ({low:.2f} to {high:.2f})".format(
             **speedup
         )
-        words += f", {speedup['basis']} against {SOURCES[speedup['baseline']]}"
+        words += f", {speedup['basis']} against {BASELINES[speedup['baseline']]}"
     else:
         words = "the speedup is not known without a plain engine of this model to compare with"
+        if catalog.find(model["model"] or "") and any(INFERRED in e["setting"] for e in engines):
+            words += ". For an estimate from published figures, give --engine METHOD=URL"
     yield text(f"{model['model'] or 'The model'}: ", "bold") + text(words)
     figures = ["running", "waiting", "KV", "tokens/s", "step", "tokens/step", "accepted"]
     table = table_of(["engine", "setting"], figures, "by position, %")

@@ -12,7 +12,7 @@ from engines.wire.metrics import Counters
 from gateway.monitoring.counts import total
 from gateway.pool.upstreams import Upstream
 from policies.accounting import ledger
-from policies.accounting.comparisons import Comparer, Comparison, Source, Stint
+from policies.accounting.comparisons import Comparer, Comparison, BaselineKind, Stint
 from policies.accounting.ledger import Entry
 from policies.accounting.work import Work
 from policies.lengths.control import PINNED
@@ -29,7 +29,7 @@ _BYPASS_REQUESTS = 5
 
 
 @dataclass(slots=True)
-class Reading:
+class CounterSample:
     """One engine's counters, as they were last read."""
 
     counters: Counters
@@ -81,9 +81,9 @@ class Account:
 
     @property
     def slow(self) -> dict[str, float]:
-        return self.comparer.baselines[Source.PLAIN].slow
+        return self.comparer.baselines[BaselineKind.PLAIN].slow
 
-    def add(self, upstream: Upstream, before: Reading, after: Reading, held_out: bool) -> Work:
+    def add(self, upstream: Upstream, before: CounterSample, after: CounterSample, held_out: bool) -> Work:
         """Take in what an engine did between two readings, and return it."""
         name, old, new = upstream.name, before.counters, after.counters
         if self._identities.get(name) != after.identity:

@@ -13,9 +13,9 @@ import msgspec
 from gateway.config import Config
 from gateway.errors import Warn
 from gateway.monitoring.counts import Row, new_row
-from gateway.monitoring.savings.stores import DAY, DAYS, LASTING, Batch, FileStore, Store
-from policies.accounting.baselines import Sample
-from policies.accounting.comparisons import Source
+from gateway.monitoring.savings.stores import DAY, DAYS, LASTING, Additions, FileStore, Store
+from policies.accounting.baselines import PlainSample
+from policies.accounting.comparisons import BaselineKind
 
 # The parts of a model's history. Each is a row of sums, under a name.
 LEDGER = "ledger"  # GPU-seconds, as in `policies.accounting.ledger`; named by the pool's settings
@@ -24,7 +24,7 @@ ANSWERS = "answers"  # as in `counts`; named by workload
 _TOPIC = "history"
 
 
-class Change(msgspec.Struct, frozen=True):
+class SettingChange(msgspec.Struct, frozen=True):
     time: float
     model: str
     by: str  # "tuner" or "operator"
@@ -34,17 +34,17 @@ class Change(msgspec.Struct, frozen=True):
     gain: tuple[float, float, float] | None = None  # as its trial measured it, with the interval
 
 
-class Remembered(msgspec.Struct, frozen=True):
+class AccountState(msgspec.Struct, frozen=True):
     """What a pool's accounts need after a restart."""
 
     settings: str | None
-    samples: dict[Source, list[Sample]]
+    samples: dict[BaselineKind, list[PlainSample]]
 
 
 @dataclass(frozen=True, slots=True)
 class Past:
     rows: dict[tuple[int, str, str, str], Row]  # by day, model, part and name
-    changes: list[Change]  # oldest first
+    changes: list[SettingChange]  # oldest first
 
 
 def today() -> int:
@@ -56,7 +56,7 @@ class Archive:
 
     def __init__(self, config: Config, warn: Warn) -> None:
         self._store, self._warn = _store(config, warn), warn
-        self._open, self._sending = Batch(), Batch()
+        self._open, self._sending = Additions(), Additions()
         self._saving = asyncio.Lock()
 
     def add(self, model: str, part: str, name: str, row: Mapping[str, float], shared: bool) -> None:
@@ -66,20 +66,20 @@ class Archive:
             if value:
                 sums[day, json.dumps([model, part, name, key])] += value
 
-    def note(self, key: str, change: Change) -> None:
+    def note(self, key: str, change: SettingChange) -> None:
         """Replicas that note the same change give it the same key."""
         if (day := int(change.time // DAY)) > today() - DAYS:
             self._open.texts[day, key] = json.dumps(msgspec.to_builtins(change))
 
-    def remember(self, pool: str, state: Remembered) -> None:
+    def remember(self, pool: str, state: AccountState) -> None:
         self._open.texts[LASTING, json.dumps(pool)] = json.dumps(msgspec.to_builtins(state))
 
-    async def recall(self) -> dict[str, Remembered]:
+    async def recall(self) -> dict[str, AccountState]:
         """By pool. What can't be read is measured anew, and `save` says what is wrong."""
         found = {}
         with contextlib.suppress(OSError, ValueError):
             for (_, pool), text in (await self._store.read([LASTING])).texts.items():
-                found[json.loads(pool)] = msgspec.convert(json.loads(text), Remembered)
+                found[json.loads(pool)] = msgspec.convert(json.loads(text), AccountState)
         return found
 
     async def save(self) -> None:
@@ -89,7 +89,7 @@ class Archive:
         async with self._saving:
             try:
                 await self._send()
-                self._sending, self._open = self._open, Batch()
+                self._sending, self._open = self._open, Additions()
                 await self._send()
             except OSError as error:
                 self._warn(_TOPIC, f"The report's history can't be saved: {error}.")
@@ -97,7 +97,7 @@ class Archive:
     async def _send(self) -> None:
         if self._sending:
             await self._store.write(self._sending, today())
-            self._sending = Batch()
+            self._sending = Additions()
             self._warn(_TOPIC, None)
 
     async def read(self, days: int) -> Past:
@@ -108,7 +108,7 @@ class Archive:
         for (day, key), value in kept.sums.items():
             model, part, name, count = json.loads(key)
             rows[day, model, part, name][count] = value
-        changes = [msgspec.convert(json.loads(each), Change) for each in kept.texts.values()]
+        changes = [msgspec.convert(json.loads(each), SettingChange) for each in kept.texts.values()]
         return Past(dict(rows), sorted(changes, key=lambda change: change.time))
 
     async def close(self) -> None:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Sequence
 
 from gateway.cluster.state.redis_store import RedisStore
-from gateway.monitoring.savings.stores import DAY, DAYS, LASTING, VERSION, Batch, Kept
+from gateway.monitoring.savings.stores import DAY, DAYS, LASTING, VERSION, Additions, StoredHistory
 
 _TERM = 25  # seconds for which a replica that has gone keeps the others from adding shared sums
 
@@ -39,7 +39,7 @@ class RedisHistory(RedisStore):
         self._write = self._redis.register_script(_WRITE)
         self._serial = 0
 
-    async def write(self, batch: Batch, today: int, term: int = _TERM) -> None:
+    async def write(self, batch: Additions, today: int, term: int = _TERM) -> None:
         keys = {self._name("scribe"): 1, self._name(f"head:{self.replica}"): 2}
         changes = []
         for command, kind, values, shared in (
@@ -55,8 +55,8 @@ class RedisHistory(RedisStore):
             await self._write(list(keys), [str(each) for each in arguments])
         self._serial += 1
 
-    async def read(self, days: Sequence[int]) -> Kept:
-        kept = Kept({}, {})
+    async def read(self, days: Sequence[int]) -> StoredHistory:
+        kept = StoredHistory({}, {})
         for day in days:
             async with self._step(), self._redis.pipeline(transaction=False) as both:
                 both.hgetall(self._name(f"sums:{day}"))
@@ -68,7 +68,7 @@ class RedisHistory(RedisStore):
 
     async def close(self) -> None:
         try:
-            await self.write(Batch(), LASTING, term=0)  # so that another takes over at once
+            await self.write(Additions(), LASTING, term=0)  # so that another takes over at once
         finally:
             await super().close()
 

@@ -15,11 +15,11 @@ from gateway.monitoring.counts import (
     total,
 )
 from gateway.monitoring.savings.accounts import TOKENS
-from gateway.monitoring.savings.archive import ANSWERS, LEDGER, Change, Past
+from gateway.monitoring.savings.archive import ANSWERS, LEDGER, SettingChange, Past
 from gateway.monitoring.savings.stores import DAY
 from gateway.relay.calls import Result
 from policies.accounting import ledger
-from policies.accounting.comparisons import Source
+from policies.accounting.comparisons import BaselineKind
 from policies.accounting.ledger import HIGH, LOW, PLAIN, UNPRICED, USED
 from policies.requests import UNCLASSIFIED
 
@@ -61,7 +61,7 @@ def report(past: Past, days: int, price: float | None, now: float) -> Json:
 
 
 def _model(
-    model: str, entries: _Rows, answers: _Rows, changes: Iterable[Change], price: float | None
+    model: str, entries: _Rows, answers: _Rows, changes: Iterable[SettingChange], price: float | None
 ) -> Json:
     entry, by_day = total(entries.values()), _grouped(entries, 0)
     shares: defaultdict[str, Row] = defaultdict(new_row)
@@ -74,7 +74,7 @@ def _model(
     return {
         "model": model,
         **_figures(entry, total(answers.values()), price),
-        "baselines": {each: entry[each] / entry[USED] for each in Source if entry[each]},
+        "baselines": {each: entry[each] / entry[USED] for each in BaselineKind if entry[each]},
         "holdout": {
             "gpu_hours": held / _HOUR,
             "cost_gpu_hours": lost / _HOUR,
@@ -137,7 +137,7 @@ def _savings(entry: Row, price: float | None) -> Json:
     }
 
 
-def _change(change: Change, by_settings: Mapping[str, Row]) -> Json:
+def _change(change: SettingChange, by_settings: Mapping[str, Row]) -> Json:
     """An operator's change had no trial, so the speedups under the two settings are compared."""
     gain, basis = change.gain, "trial"
     if change.by != "tuner":

@@ -10,8 +10,8 @@ from typing import Any
 from gateway.config import Config
 from gateway.errors import Warn
 from gateway.monitoring.counts import Rows, growth, new_row, total
-from gateway.monitoring.savings.accounts import Account, Reading
-from gateway.monitoring.savings.archive import ANSWERS, LEDGER, Archive, Change, Remembered
+from gateway.monitoring.savings.accounts import Account, CounterSample
+from gateway.monitoring.savings.archive import ANSWERS, LEDGER, Archive, SettingChange, AccountState
 from gateway.monitoring.savings.holdouts import Holdouts
 from gateway.monitoring.savings.outside import Outside
 from gateway.monitoring.savings.reports import SIMULATED, UNSTATED, report
@@ -44,11 +44,11 @@ class Savings:
         self._holdouts = Holdouts(fleet, router, leads, warn)
         self._archive = Archive(config, warn) if leads else None
         self._fleet, self._router, self._tuner = fleet, router, tuner
-        self._readings: dict[Upstream, Reading] = {}
+        self._readings: dict[Upstream, CounterSample] = {}
         self._relayed = Counter[str]()  # answers since the last look, by engine, of any replica
         self._sent: dict[Upstream, int] = {}
         self._rows: Rows = {}
-        self._recalled: dict[str, Remembered] = {}
+        self._recalled: dict[str, AccountState] = {}
         self._settings: dict[str, str | None] = {}  # by pool, as they last settled
         self._unsettled: dict[str, tuple[str, float]] = {}
         self._decided = 0.0  # the time of the tuner's last decision that was looked at
@@ -144,11 +144,11 @@ class Savings:
                     self._archive.add(account.model, ANSWERS, UNCLASSIFIED, row, shared=True)
         self.outside.follow(self._fleet.upstreams)
 
-    def _read(self, account: Account, upstream: Upstream, before: Reading | None) -> Work:
+    def _read(self, account: Account, upstream: Upstream, before: CounterSample | None) -> Work:
         counters, at = upstream.monitor.counters, upstream.monitor.scraped_at
         if counters is None or at is None:
             return Work()
-        after = self._readings[upstream] = Reading(counters, at, upstream.engine.identity)
+        after = self._readings[upstream] = CounterSample(counters, at, upstream.engine.identity)
         if before is None or before.time == at or before.identity != after.identity:
             return Work()
         return account.add(upstream, before, after, upstream.name in self._router.held_out)
@@ -184,7 +184,7 @@ class Savings:
         row = entry | {key: seconds for key, holds in marks.items() if holds}
         self._archive.add(account.model, LEDGER, settings, row, shared=True)
         samples = {key: each.samples for key, each in account.comparer.baselines.items()}
-        self._archive.remember(pool, Remembered(self._settings.get(pool), samples))
+        self._archive.remember(pool, AccountState(self._settings.get(pool), samples))
 
     def _note_settings(self, pool: str, settings: str, now: float) -> None:
         assert self._archive
@@ -193,7 +193,7 @@ class Savings:
             self._unsettled[pool] = settings, now
         since = self._unsettled[pool][1]
         if settings != before and now - since >= SETTLED:
-            change = Change(since, self.accounts[pool].model, "operator", before, settings)
+            change = SettingChange(since, self.accounts[pool].model, "operator", before, settings)
             self._archive.note(ascii([pool, before, settings]), change)
             self._settings[pool] = settings
 
@@ -209,7 +209,7 @@ class Savings:
                 continue
             gain = (evidence["gain"], *evidence["gain_range"]) if "gain_range" in evidence else None
             figures = each["from"], each["to"], each["engine"], gain
-            self._archive.note(repr(each["time"]), Change(each["time"], model, "tuner", *figures))
+            self._archive.note(repr(each["time"]), SettingChange(each["time"], model, "tuner", *figures))
         first, self._decided = not self._decided, time.time()
         return bool(kept) and not first
 

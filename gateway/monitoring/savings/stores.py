@@ -31,7 +31,7 @@ PRAGMA user_version = {VERSION};
 
 
 @dataclass(slots=True)
-class Batch:
+class Additions:
     """What there is to add. Every replica sees the engines' work, so one alone adds `shared`."""
 
     own: defaultdict[Key, float] = field(default_factory=lambda: defaultdict(float))
@@ -43,7 +43,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Kept:
+class StoredHistory:
     sums: dict[Key, float]
     texts: dict[Key, str]
 
@@ -51,9 +51,9 @@ class Kept:
 class Store(Protocol):
     """Trouble is an OSError that says what is wrong. A write that failed may be made again."""
 
-    async def write(self, batch: Batch, today: int) -> None: ...
+    async def write(self, batch: Additions, today: int) -> None: ...
 
-    async def read(self, days: Sequence[int]) -> Kept: ...
+    async def read(self, days: Sequence[int]) -> StoredHistory: ...
 
     async def close(self) -> None: ...
 
@@ -62,16 +62,16 @@ class FileStore:
     def __init__(self, path: Path, warn: Warn) -> None:
         self._path, self._warn = path, warn
 
-    async def write(self, batch: Batch, today: int) -> None:
+    async def write(self, batch: Additions, today: int) -> None:
         await asyncio.to_thread(self._write, batch, today)
 
-    async def read(self, days: Sequence[int]) -> Kept:
+    async def read(self, days: Sequence[int]) -> StoredHistory:
         return await asyncio.to_thread(self._read, days)
 
     async def close(self) -> None:
         """The file is open only while it is used, so it can be copied or removed at any time."""
 
-    def _write(self, batch: Batch, today: int) -> None:
+    def _write(self, batch: Additions, today: int) -> None:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._path.touch(0o600)
         add = "INSERT INTO sums VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = value + ?"
@@ -84,16 +84,16 @@ class FileStore:
                 drop = f"DELETE FROM {table} WHERE day > ? AND day <= ?"
                 file.execute(drop, (LASTING, today - DAYS))
 
-    def _read(self, days: Sequence[int]) -> Kept:
+    def _read(self, days: Sequence[int]) -> StoredHistory:
         if not self._path.exists():
-            return Kept({}, {})
+            return StoredHistory({}, {})
         select, span = "SELECT * FROM {} WHERE day BETWEEN ? AND ?", (min(days), max(days))
         with self._open() as file:
             sums, texts = (
                 {(day, key): value for day, key, value in file.execute(select.format(table), span)}
                 for table in ("sums", "texts")
             )
-        return Kept(sums, texts)
+        return StoredHistory(sums, texts)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

@@ -282,6 +282,9 @@ def test_results_of_vllm_bench_serve_are_compared_with_their_plain_run(tmp_path)
     assert advised(tmp_path / "paced.json")["expected_gain"] == pytest.approx(2, rel=0.01)
     with pytest.raises(UsageError, match="needs a plain run"):
         advised(tmp_path / "long.json")
+    (tmp_path / "other.json").write_text("\n")
+    with pytest.raises(UsageError, match=r"other\.json is empty"):
+        advised(tmp_path)
     (tmp_path / "other.json").write_text('{"completed": 3}')
     with pytest.raises(UsageError, match=r"other\.json is not a result.*output_throughput"):
         advised(tmp_path)

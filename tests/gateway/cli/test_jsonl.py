@@ -54,7 +54,7 @@ def test_sharegpt_gives_each_conversations_opening(tmp_path, monkeypatch, form):
         ("gpt", "3"),
         ("human", "?"),
     ]
-    talks = [said, [], said[:1], [("user", "Again")]]
+    talks = [said, [], said[:1], [(" User ", "Again")]]
     items = [
         {"id": "x", "conversations": [{"from": a, "value": b} for a, b in each]} for each in talks
     ]
@@ -69,3 +69,6 @@ def test_sharegpt_gives_each_conversations_opening(tmp_path, monkeypatch, form):
         path.write_text(damaged)
         with pytest.raises(UsageError, match=r"line \d+: not valid JSON"):
             list(read_rows(path))
+    path.write_text(text.replace("human", "customer"))
+    with pytest.raises(UsageError, match="a turn is from 'customer'"):
+        list(read_rows(path))

@@ -78,6 +78,22 @@ async def test_status_and_advice_come_from_the_engines_metrics(fleet):
     )
 
 
+async def test_an_idle_plain_engine_is_a_baseline_and_each_setting_gets_a_paragraph(stack, fleet):
+    options = [Options(DENSE, each, time_scale=0.1) for each in (Setting(), mtp(3))]
+    idle = [await stack.enter_async_context(emulate(each)) for each in options]
+    body = chat(model=DENSE, simulated={"workload": "math", "output_tokens": 350})
+    async with httpx.AsyncClient(verify=False, trust_env=False) as http:
+        await asyncio.gather(*(http.post(each.url + CHAT, json=body) for each in idle * 8))
+    found = await run("status", "--engine", idle[0].url, fleet[1].url, "--seconds", 0.5)
+    assert [each["since_start"] for each in found["engines"]] == [True, False]
+    speedup = found["models"][0]["speedup"]
+    assert (speedup["baseline"], speedup["basis"]) == ("plain_engine", "estimated")
+    assert 1 < speedup["value"] < 2
+    flags = "--engine", idle[1].url, fleet[1].url, "--seconds", 0.2, "--target", DENSE
+    text = await run("advise", *flags, as_json=False)
+    assert text.count(f"{DENSE}: ") == text.count("taken to be of one drafter") == 2
+
+
 async def test_an_idle_engine_shows_its_totals_and_is_asked_only_for_metrics(stack):
     page, asked = (ROOT / "tests/captures/spec_metrics.txt").read_bytes(), []
 

@@ -14,10 +14,10 @@ from gateway.config import load_config
 from gateway.errors import UsageError
 from gateway.monitoring.savings import archive
 from gateway.monitoring.savings import service as savings
-from gateway.monitoring.savings.archive import LEDGER, Archive, Change
+from gateway.monitoring.savings.archive import LEDGER, Archive, SettingChange
 from gateway.monitoring.savings.redis_history import RedisHistory
 from gateway.monitoring.savings.reports import report
-from gateway.monitoring.savings.stores import DAY, Batch
+from gateway.monitoring.savings.stores import DAY, Additions
 from policies.planning.tuner import Action, Decision
 from tests.support.gateways import policy, served, write_policy
 from tests.support.monitoring import (
@@ -117,7 +117,7 @@ async def test_replicas_count_the_engines_work_once_and_all_their_requests(stack
 async def test_a_write_to_redis_counts_once_and_another_replica_takes_over(stack, tmp_path):
     redis = await stack.enter_async_context(redis_server(tmp_path))
     one, other = (RedisHistory(f"redis://127.0.0.1:{redis.port}", "pool", "") for _ in range(2))
-    batch = Batch({(5, "own"): 1.0}, {(5, "shared"): 1.0})
+    batch = Additions({(5, "own"): 1.0}, {(5, "shared"): 1.0})
     await one.write(batch, 5)
     one._serial -= 1  # as if the answer had been lost
     await one.write(batch, 5)
@@ -144,7 +144,7 @@ async def test_history_lasts_90_days(kept, tmp_path, monkeypatch):
     for ago in (90, 89, 7, 6, 0):
         monkeypatch.setattr(archive, "today", lambda ago=ago: today - ago)
         history.add("m", LEDGER, "x", {"used": 3600, "plain": 5400}, shared=True)
-        history.note(str(ago), Change((today - ago) * DAY, "m", "tuner", "a", "b"))
+        history.note(str(ago), SettingChange((today - ago) * DAY, "m", "tuner", "a", "b"))
         await history.save()
     for days, hours in ((90, 2.0), (7, 1.0), (1, 0.5)):
         found = report(await history.read(days), days, None, time.time())

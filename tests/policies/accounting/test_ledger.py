@@ -9,7 +9,7 @@ from engines.simulator.books import Books
 from engines.simulator.simulation import Simulation
 from engines.simulator.traffic import LabelledPrompt, Traffic
 from policies.accounting import ledger
-from policies.accounting.comparisons import Source
+from policies.accounting.comparisons import BaselineKind
 from policies.accounting.holdout import Holdout
 from policies.accounting.ledger import Answers, apportion
 from policies.accounting.work import Totals, Work
@@ -50,7 +50,7 @@ def test_a_holdout_measures_the_speedup_on_a_small_share_and_states_its_cost():
     run, books = started([PLAIN, BEST, BEST], holdout=Holdout(0.1, spell=18))
     stats, found = stretch(run, books, 120)
     truth = stats.tokens_per_second / plain_speed(3, 24)
-    assert (found.basis, found.baseline) == ("measured", Source.PLAIN)
+    assert (found.basis, found.baseline) == ("measured", BaselineKind.PLAIN)
     assert found.low < truth < found.high < 1.1 * found.low
     assert 0.03 < stats.weights()["engine-0"] < 0.12
     held, cost = books.entry[ledger.HELD_OUT], books.entry[ledger.HOLDOUT_COST]
@@ -60,7 +60,7 @@ def test_a_holdout_measures_the_speedup_on_a_small_share_and_states_its_cost():
 def test_spells_at_length_0_are_named_and_their_slowness_is_not_claimed():
     run, books = started([LIVE, LIVE], users=16, holdout=Holdout(0.25, spell=30))
     stats, found = stretch(run, books)
-    assert (found.basis, found.baseline) == ("measured", Source.LENGTH_0)
+    assert (found.basis, found.baseline) == ("measured", BaselineKind.LENGTH_0)
     assert min(stats.weights().values()) > 0.3  # an engine is not starved after its spell
     assert found.value == pytest.approx(stats.tokens_per_second / plain_speed(2, 16), rel=0.05)
     assert all(
@@ -72,7 +72,7 @@ def test_spells_at_length_0_are_named_and_their_slowness_is_not_claimed():
 
 @pytest.mark.parametrize(
     ("setting", "published", "source"),
-    [(BEST, True, Source.PUBLISHED), (BEST, False, None), (Setting("ngram", 3), True, None)],
+    [(BEST, True, BaselineKind.PUBLISHED), (BEST, False, None), (Setting("ngram", 3), True, None)],
 )
 def test_with_no_plain_engine_only_a_published_drafter_has_an_estimate(setting, published, source):
     stats, found = stretch(*started([setting], users=8, published=published))
@@ -88,11 +88,11 @@ def test_a_slow_engine_moves_the_speedup_only_as_it_moves_throughput(engine, slo
     run.run(seconds=30)
     stats, found = stretch(run, books)
     assert found.value == pytest.approx(stats.tokens_per_second / plain_speed(4, 32), rel=0.07)
-    slow = books.comparer.baselines[Source.PLAIN].slow
+    slow = books.comparer.baselines[BaselineKind.PLAIN].slow
     assert slow == ({"engine-0": pytest.approx(1.45, rel=0.1)} if engine == "engine-0" else {})
     run.slots[engine].model.slowdown = 1
     run.run(seconds=60)
-    assert not books.comparer.baselines[Source.PLAIN].slow
+    assert not books.comparer.baselines[BaselineKind.PLAIN].slow
 
 
 def test_the_speedup_falls_with_a_shift_to_long_prompts():

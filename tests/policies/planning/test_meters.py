@@ -38,6 +38,15 @@ def test_each_load_that_an_engine_has_run_at_is_measured_apart():
     assert (round(quiet.batch), round(busy.batch / 4)) == (2, 16) and busy.step > 1.5 * quiet.step
 
 
+def test_an_engine_that_the_router_avoids_is_measured_from_its_first_requests_at_any_load():
+    run = Simulation(GEMMA, [PLAIN, *[mtp(3)] * 3], users=16)
+    meters = Meters(run.router)
+    while meters.answered("engine-0") < 7:
+        run.run(1)
+    (seen,) = meters.evidence({"engine-0": PLAIN})
+    assert seen.step == pytest.approx(profile(GEMMA, PLAIN).step_time(2, 400), rel=0.15)
+
+
 def test_one_slow_engine_is_not_held_against_its_setting():
     run, found = metered(engines=3, users=24, target=DENSE, policy="least_load")
     run.run(300)
