@@ -139,7 +139,9 @@ def _saturating(case: SavingsCase) -> float:
     return run.replay(case.part(1), 1e4).requests_per_second
 
 
-def _in_flight(run: Simulation, case: SavingsCase, rate: float, begin: Callable[[], object]) -> float:
+def _in_flight(
+    run: Simulation, case: SavingsCase, rate: float, begin: Callable[[], object]
+) -> float:
     """The mean requests in flight over the trace's second part, by Little's law."""
     for index in (0, 1):
         begin()

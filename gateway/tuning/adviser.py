@@ -87,11 +87,16 @@ class Question:
         situation = self.situation
         if situation is None:
             return running.no_evidence([], "No request has been answered yet."), {}
-        # An engine that is down and was never measured would hold up advice on all the others.
-        absent = [engine for engine in situation.unmeasured if not engine.serving]
+        # An engine that was never measured, as it is down or the router avoids it, would hold up
+        # advice on all the others.
+        enough = situation.answered >= running.ENOUGH_REQUESTS
+        absent = [engine for engine in situation.unmeasured if enough or not engine.serving]
         if engines := tuple(engine for engine in situation.engines if engine not in absent):
             situation = replace(situation, engines=engines)
         advice = capacity.advise(situation, self.min_gain, self.loads)
+        if engines and (left := [engine.name for engine in absent if engine.serving]):
+            why = f"This leaves out {', '.join(left[:5])}, which answered too few requests."
+            advice = replace(advice, confident=False, reasons=[why, *advice.reasons])
         names = [engine.name for engine in situation.engines]
         return advice, dict(zip(names, advice.pool, strict=True))
 

@@ -71,7 +71,9 @@ class PlainSample:
         weight = self.weight + later.weight
         load = (self.load * self.weight + later.load * later.weight) / weight
         added = np.add(self.amounts, later.amounts).tolist()
-        return PlainSample(self.engine, later.time, weight, load, self.seconds + later.seconds, added)
+        return PlainSample(
+            self.engine, later.time, weight, load, self.seconds + later.seconds, added
+        )
 
 
 @dataclass(frozen=True, slots=True)

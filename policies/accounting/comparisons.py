@@ -14,8 +14,8 @@ from policies.accounting.work import Work
 Basis = Literal["measured", "estimated", "unknown"]
 
 # vLLM's steps at length 0 are reported to take 7 to 22% longer than a plain engine's, at loads that
-# are not stated. The middle of that range is taken to hold at a usual benchmark's load.
-_IDLE_DRAFTER, _IDLE_DRAFTER_LOAD = 1.145, 24
+# are not stated. This is for a usual benchmark's load, and errs towards a lower speedup.
+_IDLE_DRAFTER, _IDLE_DRAFTER_LOAD = 1.17, 24
 _IDLE_DRAFTER_ERROR = 0.3  # the standard error of its cost, as a share: two span that range
 
 # Standard errors, as shares. The first three were chosen on `loadtests.savings`.
@@ -39,9 +39,9 @@ class BaselineKind(StrEnum):
 
 BASELINES = {
     BaselineKind.PLAIN: "a plain engine",
-    BaselineKind.LENGTH_0: "spells at length 0, less the 7 to 22% by which those are slower than plain",
-    BaselineKind.PLUGIN: "the plugin's steps at length 0, less the 7 to 22% by which those are slow",
-    BaselineKind.PUBLISHED: "the step costs published for this model and drafter, at a load not stated",
+    BaselineKind.LENGTH_0: "spells at length 0, less an allowance for the idle drafter",
+    BaselineKind.PLUGIN: "the plugin's steps at length 0, less an allowance for the idle drafter",
+    BaselineKind.PUBLISHED: "the step costs published for this model and drafter",
 }
 
 
@@ -80,7 +80,10 @@ class Comparer:
     """What is known of one pool's speed without speculation. `shape` is as in `Baseline`."""
 
     def __init__(self, shape: Array | None = None) -> None:
-        self.baselines = {BaselineKind.PLAIN: Baseline(shape), BaselineKind.LENGTH_0: Baseline(shape)}
+        self.baselines = {
+            BaselineKind.PLAIN: Baseline(shape),
+            BaselineKind.LENGTH_0: Baseline(shape),
+        }
         self._shape = shape
         self._engines: Collection[str] = ()
         self._now = 0.0
@@ -127,10 +130,11 @@ class Comparer:
             taken = baseline.predict(amounts(work, work.load)).seconds
         elif source is BaselineKind.LENGTH_0:
             idle, idle_error = _idle_drafter(baseline, load)
-            seconds -= done[0] * idle
-            error = hypot(error, done[0] * idle * idle_error / seconds)
+            idle *= work.tokens + work.requests  # each sits through a step
+            seconds -= idle
+            error = hypot(error, idle * idle_error / seconds)
         latest = baseline.samples[-1]
-        what = "" if source is BaselineKind.PLAIN else " at length 0, less 7 to 22% for its idle drafter"
+        what = "" if source is BaselineKind.PLAIN else " at length 0, less its idle drafter's time"
         if basis == "measured":
             note = f"against {measured_on}{what}, at about {load:.0f} at a time"
         elif latest.engine in self._engines:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import exp
 from statistics import fmean, median
 
-from policies.accounting.comparisons import Basis, Comparer, Comparison, BaselineKind, Stint
+from policies.accounting.comparisons import BaselineKind, Basis, Comparer, Comparison, Stint
 from policies.accounting.work import Work, summed
 
 Entry = defaultdict[str, float]
@@ -114,7 +114,9 @@ def speedup(entry: Mapping[str, float], covered: float = _COVERED) -> Speedup:
         return Speedup()
     value, low, high = (entry.get(key, 0.0) / used for key in (PLAIN, LOW, HIGH))
     basis: Basis = "measured" if entry.get(MEASURED, 0.0) >= _MOSTLY * used else "estimated"
-    return Speedup(value, low, high, basis, max(BaselineKind, key=lambda each: entry.get(each, 0.0)))
+    return Speedup(
+        value, low, high, basis, max(BaselineKind, key=lambda each: entry.get(each, 0.0))
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,8 +86,12 @@ async def test_acceptance_that_collapses_in_a_batch_is_flagged(emulated, sweep):
 
 @pytest.mark.parametrize(
     ("adaptive", "verified", "accepted", "flagged"),
-    [(True, 3000, 2400, False), (True, 7000, 2400, False), (True, 3000, 600, True)]
-    + [(False, 7000, 2400, True)],
+    [
+        (True, 3000, 2400, False),  # as 0.35 counts them
+        (True, 7000, 2400, False),  # as 0.32 does
+        (True, 3000, 600, True),
+        (False, 7000, 2400, True),
+    ],
 )
 def test_drafts_that_adaptive_verification_trims_are_no_fault(
     adaptive, verified, accepted, flagged

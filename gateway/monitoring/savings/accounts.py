@@ -12,7 +12,7 @@ from engines.wire.metrics import Counters
 from gateway.monitoring.counts import total
 from gateway.pool.upstreams import Upstream
 from policies.accounting import ledger
-from policies.accounting.comparisons import Comparer, Comparison, BaselineKind, Stint
+from policies.accounting.comparisons import BaselineKind, Comparer, Comparison, Stint
 from policies.accounting.ledger import Entry
 from policies.accounting.work import Work
 from policies.lengths.control import PINNED
@@ -83,7 +83,9 @@ class Account:
     def slow(self) -> dict[str, float]:
         return self.comparer.baselines[BaselineKind.PLAIN].slow
 
-    def add(self, upstream: Upstream, before: CounterSample, after: CounterSample, held_out: bool) -> Work:
+    def add(
+        self, upstream: Upstream, before: CounterSample, after: CounterSample, held_out: bool
+    ) -> Work:
         """Take in what an engine did between two readings, and return it."""
         name, old, new = upstream.name, before.counters, after.counters
         if self._identities.get(name) != after.identity:

@@ -15,7 +15,7 @@ from gateway.monitoring.counts import (
     total,
 )
 from gateway.monitoring.savings.accounts import TOKENS
-from gateway.monitoring.savings.archive import ANSWERS, LEDGER, SettingChange, Past
+from gateway.monitoring.savings.archive import ANSWERS, LEDGER, Past, SettingChange
 from gateway.monitoring.savings.stores import DAY
 from gateway.relay.calls import Result
 from policies.accounting import ledger
@@ -61,7 +61,11 @@ def report(past: Past, days: int, price: float | None, now: float) -> Json:
 
 
 def _model(
-    model: str, entries: _Rows, answers: _Rows, changes: Iterable[SettingChange], price: float | None
+    model: str,
+    entries: _Rows,
+    answers: _Rows,
+    changes: Iterable[SettingChange],
+    price: float | None,
 ) -> Json:
     entry, by_day = total(entries.values()), _grouped(entries, 0)
     shares: defaultdict[str, Row] = defaultdict(new_row)

@@ -11,7 +11,7 @@ from gateway.config import Config
 from gateway.errors import Warn
 from gateway.monitoring.counts import Rows, growth, new_row, total
 from gateway.monitoring.savings.accounts import Account, CounterSample
-from gateway.monitoring.savings.archive import ANSWERS, LEDGER, Archive, SettingChange, AccountState
+from gateway.monitoring.savings.archive import ANSWERS, LEDGER, AccountState, Archive, SettingChange
 from gateway.monitoring.savings.holdouts import Holdouts
 from gateway.monitoring.savings.outside import Outside
 from gateway.monitoring.savings.reports import SIMULATED, UNSTATED, report
@@ -209,7 +209,9 @@ class Savings:
                 continue
             gain = (evidence["gain"], *evidence["gain_range"]) if "gain_range" in evidence else None
             figures = each["from"], each["to"], each["engine"], gain
-            self._archive.note(repr(each["time"]), SettingChange(each["time"], model, "tuner", *figures))
+            self._archive.note(
+                repr(each["time"]), SettingChange(each["time"], model, "tuner", *figures)
+            )
         first, self._decided = not self._decided, time.time()
         return bool(kept) and not first
 

@@ -1,6 +1,6 @@
 """Where the report's history is kept: in SQLite or, with replicas, in Redis.
 
-Both hold sums and texts, each under a day and a key. Days older than `DAYS` are dropped.
+Both hold sums and texts, each under a day and a key. They keep the last `DAYS` days.
 """
 
 import asyncio
@@ -80,9 +80,11 @@ class FileStore:
             file.executemany(add, [(*key, value, value) for key, value in sums])
             texts = [(*key, text) for key, text in batch.texts.items()]
             file.executemany("REPLACE INTO texts VALUES (?, ?, ?)", texts)
+            # A day goes only once as many later ones have figures, so a wrong clock drops nothing.
+            days = [day for (day,) in file.execute("SELECT DISTINCT day FROM sums ORDER BY day")]
+            last = min(max(days[:-DAYS], default=LASTING), today - DAYS)
             for table in ("sums", "texts"):
-                drop = f"DELETE FROM {table} WHERE day > ? AND day <= ?"
-                file.execute(drop, (LASTING, today - DAYS))
+                file.execute(f"DELETE FROM {table} WHERE day > ? AND day <= ?", (LASTING, last))
 
     def _read(self, days: Sequence[int]) -> StoredHistory:
         if not self._path.exists():

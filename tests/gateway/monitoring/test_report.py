@@ -17,7 +17,7 @@ from gateway.monitoring.savings import service as savings
 from gateway.monitoring.savings.archive import LEDGER, Archive, SettingChange
 from gateway.monitoring.savings.redis_history import RedisHistory
 from gateway.monitoring.savings.reports import report
-from gateway.monitoring.savings.stores import DAY, Additions
+from gateway.monitoring.savings.stores import DAY, Additions, FileStore
 from policies.planning.tuner import Action, Decision
 from tests.support.gateways import policy, served, write_policy
 from tests.support.monitoring import (
@@ -139,7 +139,7 @@ def kept(tmp_path):
     return Archive(config, warnings.__setitem__), warnings
 
 
-async def test_history_lasts_90_days(kept, tmp_path, monkeypatch):
+async def test_history_lasts_90_days(kept, monkeypatch):
     history, today = kept[0], archive.today()
     for ago in (90, 89, 7, 6, 0):
         monkeypatch.setattr(archive, "today", lambda ago=ago: today - ago)
@@ -150,8 +150,18 @@ async def test_history_lasts_90_days(kept, tmp_path, monkeypatch):
         found = report(await history.read(days), days, None, time.time())
         assert (found["gpu_hours_saved"]["value"], found["speedup"]["value"]) == (hours, 1.5)
         assert len(found["models"][0]["changes"]) == len(found["models"][0]["by_day"]) == 2 * hours
-    with contextlib.closing(sqlite3.connect(tmp_path / "history.sqlite")) as file:
-        assert file.execute("SELECT min(day) FROM sums").fetchone() == (today - 89,)
+
+
+async def test_the_file_keeps_90_days_and_a_wrong_clock_deletes_none(tmp_path):
+    store = FileStore(tmp_path / "history.sqlite", print)
+
+    async def days_after(*days):
+        await store.write(Additions({(day, "used"): 1.0 for day in days}), max(days))
+        return sorted(day for day, _ in (await store.read([1, 9000])).sums)
+
+    assert await days_after(1, 2) == [1, 2]
+    assert await days_after(9000) == [1, 2, 9000]
+    assert await days_after(*range(3, 101)) == [*range(11, 101), 9000]
 
 
 async def test_a_damaged_history_is_set_aside_and_a_newer_one_is_left_alone(kept, tmp_path):

@@ -106,18 +106,21 @@ async def test_a_gateway_without_traffic_learns_from_the_engines(stack, serve):
     assert (await scrape(gateway)).sum("requests_total") == 0
 
 
-async def test_a_holdout_pins_a_live_engine_for_its_spell_and_is_named(stack, serve):
+@pytest.mark.parametrize("bypassed", [False, True])
+async def test_a_holdout_pins_a_live_engine_for_its_spell_and_is_named(stack, serve, bypassed):
     entries = [await emulated(stack, LIVE, scale=0.05) for _ in range(2)]
     gateway = await serve(*entries, holdout={"share": 0.5, "spell": 3600})
 
     async def traffic():
-        await asyncio.gather(*(gateway.chat(simulated={"output_tokens": 100}) for _ in range(6)))
+        urls = [each["url"] if bypassed else gateway.url for each in entries * 3]
+        body = chat(simulated={"output_tokens": 100})
+        await asyncio.gather(*(gateway.http.post(url + CHAT, json=body) for url in urls))
 
     state = await seen(gateway, lambda state: state["overall"]["baseline"] == "length_0", traffic)
     assert "at length 0, less" in state["verdict"]["source"]
     assert sorted(each["length"]["mode"] for each in state["engines"]) == ["live", "pinned"]
     listed = (await gateway.http.get("/admin/requests")).json()["requests"]
-    assert any("holdout" in each["reason"] for each in listed)
+    assert any("holdout" in each["reason"] for each in listed) != state["bypassed"] == bypassed
     assert (await gateway.http.get("/admin/report")).json()["models"][0]["holdout"]["gpu_hours"]
 
 

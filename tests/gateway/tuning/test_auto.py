@@ -5,11 +5,13 @@ import contextlib
 import sys
 import time
 
+import httpx
 import pytest
 
 from engines.emulator.options import Options
 from engines.emulator.server import emulate
 from gateway.config import load_config
+from gateway.tasks import background
 from gateway.tuning.journal import Step, TuningJournal
 from policies.settings import Setting
 from tests.support.gateways import CHAT, chat, policy, served, write_policy
@@ -142,6 +144,27 @@ async def test_bad_candidates_are_rolled_back_a_good_one_is_kept_and_all_is_reme
 
     async with served(policy_file(candidates, max_num_seqs=64)) as gateway:
         assert (await gateway.engines())["b"]["setting"] == "plain"
+
+
+async def test_it_tunes_engines_whose_requests_all_come_from_another_balancer(policy_file):
+    body = chat(model=GEMMA, simulated={"workload": "math", "output_tokens": 100})
+
+    def user(name):
+        async def ask():
+            while True:
+                try:
+                    await http.post((await gateway.engines())[name]["url"] + CHAT, json=body)
+                except httpx.HTTPError:  # it is restarting
+                    await asyncio.sleep(0.1)
+
+        return ask
+
+    async with served(policy_file(MTP)) as gateway, httpx.AsyncClient(trust_env=False) as http:
+        await gateway.status_of("b", "up")
+        async with background(*map(user, "aaabbb")):
+            await until(lambda: len(decisions(gateway)) >= 2, timeout=60)
+        assert decisions(gateway)[:2] == [("try", "plain", "mtp-4"), ("keep", "plain", "mtp-4")]
+        assert not gateway.ended
 
 
 async def test_no_trial_starts_without_the_lease_and_one_that_is_cut_off_is_logged(policy_file):

@@ -44,7 +44,8 @@ def test_an_engine_that_the_router_avoids_is_measured_from_its_first_requests_at
     while meters.answered("engine-0") < 7:
         run.run(1)
     (seen,) = meters.evidence({"engine-0": PLAIN})
-    assert seen.step == pytest.approx(profile(GEMMA, PLAIN).step_time(2, 400), rel=0.15)
+    truth = profile(GEMMA, PLAIN).step_time(seen.batch, seen.batch * seen.context, stairs=False)
+    assert seen.step == pytest.approx(truth, rel=0.15)
 
 
 def test_one_slow_engine_is_not_held_against_its_setting():
