@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.gateways import policy, served, write_policy
+from tests.support.gateways import ROOT, policy, served, write_policy
 from tests.support.scripted import ScriptedEngine
 
 settings.register_profile(
@@ -16,6 +16,21 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with Ctrl-C ignored, which the tests' programs would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture run in one worker, and the longest groups start first."""
+    first = ["pool", "real", "kubernetes"]
+
+    def kind(item):
+        folder = item.path.relative_to(ROOT / "tests").parts[0]
+        return "pool" if folder == "real" and "pool" in item.fixturenames else folder
+
+    for item in items:
+        group = kind(item) if kind(item) in ("pool", "kubernetes") else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: first.index(kind(item)) if kind(item) in first else len(first))
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from typing import IO
 from engines.files import end_torn_line, replacing
 from engines.launch.command import FEEDBACK_FLAGS, Launch
 from engines.launch.flags import read_config_file, without
+from engines.launch.preflight.machine import find_installation
 from engines.plugin import install
 from engines.wire.client import Client, EngineError
 
@@ -232,6 +233,9 @@ async def feedback_flags(launch: Launch) -> Collection[str]:
 
 
 async def _inquire(launch: Launch) -> Collection[str]:
+    installed = await asyncio.to_thread(find_installation, launch)
+    if installed and installed.release and installed.release >= _FEEDBACK_SINCE:
+        return FEEDBACK_FLAGS  # to ask it would add ten seconds to the start
     versions = re.findall(r"^(?:vllm )?v?(\d+)\.(\d+)\.", await _ask(launch, "--version"), re.M)
     if versions and tuple(map(int, versions[-1])) >= _FEEDBACK_SINCE:
         return FEEDBACK_FLAGS

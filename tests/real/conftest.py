@@ -26,16 +26,12 @@ class Pool:
         return [{key: engine[key] for key in keys} for engine in self.engines().values()]
 
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(ROOT / "tests/real"):
             item.add_marker(pytest.mark.vllm)
             item.add_marker(pytest.mark.timeout(900))
-            if "pool" in item.fixturenames:
-                item.add_marker(pytest.mark.xdist_group("pool"))
-    # Last, so that the engines' memory and CPU don't weigh on the other tests.
-    items.sort(key=lambda item: item.get_closest_marker("vllm") is not None)
 
 
 @pytest.fixture(scope="session")

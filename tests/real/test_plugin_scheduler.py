@@ -10,8 +10,6 @@ from policies.lengths.rule import draft_lengths
 from tests.support.gateways import ROOT
 from tests.support.programs import cpu_vllm_env
 
-pytestmark = pytest.mark.xdist_group("scheduler")
-
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
