@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -10,6 +11,11 @@ from urllib.parse import urlsplit
 from gateway.config import Config
 from gateway.errors import ApiError
 from policies.admission.quotas import Quota
+
+_EXPOSED = b"retry-after, x-request-id, x-draftgate-engine, x-draftgate-workload"
+_PREFLIGHT_AGE = b"600"  # seconds for which a browser need not ask again
+_NAMES = re.compile(r"[\w ,.-]*", re.ASCII)
+_ORIGIN = re.compile(r"[!-~]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +76,22 @@ class Access:
             raise ApiError(403, "admin_closed", message)
         else:
             self._refuse_foreign_pages(headers)
+
+    def cors_headers(self, method: str, headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+        """What a browser needs to show a reply to a page of `server.allowed_origins`, or none."""
+        origin = headers.get("origin", "")
+        if not (origin in self.origins or "*" in self.origins) or not _ORIGIN.fullmatch(origin):
+            return []
+        reply = [(b"access-control-allow-origin", origin.encode()), (b"vary", b"origin")]
+        if method != "OPTIONS":
+            return [*reply, (b"access-control-expose-headers", _EXPOSED)]
+        asked = headers.get("access-control-request-headers", "")
+        return [
+            *reply,
+            (b"access-control-allow-methods", b"GET, POST"),
+            (b"access-control-allow-headers", asked.encode() if _NAMES.fullmatch(asked) else b""),
+            (b"access-control-max-age", _PREFLIGHT_AGE),
+        ]
 
     def _refuse_foreign_pages(self, headers: Mapping[str, str]) -> None:
         """A browser names the page in Origin. A page that rebinds its DNS name shows in Host."""

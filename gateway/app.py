@@ -13,15 +13,14 @@ from starlette.types import Receive, Scope, Send
 from engines.wire.dialects import DIALECTS, STORED
 from gateway.admin import admin_routes, describe
 from gateway.connections import add_headers
-from gateway.cors import cors_headers
 from gateway.errors import ApiError
 from gateway.monitoring.dashboard.routes import page_routes
 from gateway.monitoring.metrics import metrics_routes
 from gateway.relay import stored
-from gateway.relay.aliases import Aliases
 from gateway.relay.bodies import HungUp, read_small, replay
 from gateway.relay.calls import headers_of
 from gateway.relay.intake import unknown_model
+from gateway.relay.summaries import Aliases
 from gateway.service import Gateway
 
 
@@ -51,7 +50,7 @@ class App:
     def _lets_page_in(self, scope: Scope, send: Send) -> bool:
         if scope["path"] not in DIALECTS and not scope["path"].startswith("/v1/"):
             return False
-        headers = cors_headers(self._access.origins, scope["method"], headers_of(scope))
+        headers = self._access.cors_headers(scope["method"], headers_of(scope))
         add_headers(send, headers)
         return bool(headers)
 

@@ -205,8 +205,10 @@ def read_config_file(args: Sequence[str], missing_ok: bool = False) -> str:
             return ""
         fix = "vLLM looks for it from the working directory, and draftgate must read it too"
         raise ValueError(f"--config {path}: {error.strerror}; {fix}") from None
-    except (yaml.YAMLError, UnicodeError, RecursionError, TypeError):
-        raise ValueError(f"--config {path}: not valid YAML in UTF-8") from None
+    except (yaml.YAMLError, UnicodeError, RecursionError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f":{mark.line + 1}" if mark else ""
+        raise ValueError(f"--config {path}{line}: not valid YAML in UTF-8") from None
     except ValueError as error:
         raise ValueError(f"--config {path}: {error}") from None
     return contents

@@ -32,7 +32,7 @@ class _Entries(msgspec.Struct):
     done: dict[str, list[str]] = {}  # each stage's arguments
 
 
-class Ledger:
+class Progress:
     def __init__(self, training: Training, data_digest: str) -> None:
         """Raises TrainingError if the folder holds anything but this same training."""
         self._training = training

@@ -20,7 +20,7 @@ from engines.launch.process import (
     running,
 )
 from engines.training import TrainingError
-from engines.training.folder import Ledger
+from engines.training.folder import Progress
 from engines.training.stages import TRAINER_STAGE, Stage, Training
 
 Say = Callable[[str], None]
@@ -49,10 +49,10 @@ def require_programs(training: Training, stages: list[Stage]) -> None:
         )
 
 
-async def run(training: Training, ledger: Ledger, say: Say) -> None:
+async def run(training: Training, progress: Progress, say: Say) -> None:
     """Raises StageFailed. Running it again goes on from the stage that did not finish."""
-    with ledger.held():
-        stages, remaining = training.stages(), ledger.remaining()
+    with progress.held():
+        stages, remaining = training.stages(), progress.remaining()
         for number, stage in enumerate(stages, 1):
             title = f"[{number}/{len(stages)}] {stage.name}"
             if stage not in remaining:
@@ -64,7 +64,7 @@ async def run(training: Training, ledger: Ledger, say: Say) -> None:
                 await _run_stage(training, stage, lambda line: say(f"      {line}"))
             finally:
                 shutil.rmtree(training.scratch, ignore_errors=True)
-            ledger.finish(stage)
+            progress.finish(stage)
             say(f"{title}: done in {time.monotonic() - began:.0f} s")
 
 

@@ -180,15 +180,15 @@ def _run(training: Training, dataset: Dataset, has_room: bool) -> None:
             f"{training.data / TRAIN} has {count} samples whose answer starts within --seq-length "
             f"{training.seq_length}. The trainer needs {MIN_SAMPLES}, and a good drafter thousands."
         )
-    ledger = folder.Ledger(training, dataset.digest)
-    if not has_room and ledger.remaining():
+    progress = folder.Progress(training, dataset.digest)
+    if not has_room and progress.remaining():
         raise UsageError(
             "the disk is too small. Choose another --out, fewer --epochs or --hidden-states "
             "online, or go on regardless with --no-check-disk."
         )
-    runner.require_programs(training, ledger.remaining())
+    runner.require_programs(training, progress.remaining())
     try:
-        run_resumable(runner.run(training, ledger, lambda line: print(line, flush=True)))
+        run_resumable(runner.run(training, progress, lambda line: print(line, flush=True)))
     except runner.StageFailed as failure:
         say(f"error: {failure}\nRun the same command again to resume.")
         raise typer.Exit(1) from None

@@ -13,7 +13,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     ConfigDict,
-    Field,
     NonNegativeInt,
     PositiveInt,
     ValidationError,
@@ -72,6 +71,8 @@ def _check_args(args: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _check_command(words: tuple[str, ...]) -> tuple[str, ...]:
+    if not words:
+        raise ValueError("give the program that starts an engine, or remove the key for `vllm`")
     if re.match(r"\w+=", words[0]):
         raise ValueError("start with the program; variables go in `launch.env`")
     return words
@@ -121,9 +122,7 @@ def _port(value: Any) -> int | str:
 
 
 Args = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_check_args)]
-Command = Annotated[
-    tuple[str, ...], BeforeValidator(_words), Field(min_length=1), AfterValidator(_check_command)
-]
+Command = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_check_command)]
 Env = Annotated[dict[str, Annotated[str, BeforeValidator(_env_value)]], AfterValidator(_check_env)]
 Gpus = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_gpu_list)]
 Method = Annotated[str, AfterValidator(canonical_method)]

@@ -7,13 +7,12 @@ from starlette.datastructures import QueryParams
 from engines.wire.lengths import XARGS, without_hints
 from gateway.errors import ApiError
 from gateway.pool.fleet import Fleet
-from gateway.relay.aliases import Aliases
 from gateway.relay.bodies import edit_body, set_field
 from gateway.relay.calls import Call
 from gateway.relay.decoding import Decoder
 from gateway.relay.forms import BYTES_PER_TOKEN, Form
 from gateway.relay.sizes import Size
-from gateway.relay.summaries import BodySummary, Summarizer
+from gateway.relay.summaries import Aliases, BodySummary, Summarizer
 from policies.classifier import Classifier
 from policies.requests import Request
 

@@ -1,6 +1,6 @@
 """Reduces a body to what the gateway needs. It imports little, for the helper process's sake."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,30 @@ import msgspec
 from engines.wire.dialects import DIALECTS, RESPONSES
 from engines.wire.lengths import XARGS
 from gateway.errors import ApiError
-from gateway.relay.aliases import Aliases
 from gateway.relay.decoding import parse_body
 from gateway.relay.sizes import Size, size_of
 from policies.classifier import Classifier, UnknownWorkload
 from policies.classifier.classifier import HEADER
 from policies.requests import Traits
+
+
+@dataclass(frozen=True, slots=True)
+class Aliases:
+    """Other names for the served models, for clients that cannot be told the real ones."""
+
+    models: Mapping[str, str]  # by alias; one that ends in `*` stands for all that begin so
+    served: Collection[str]
+
+    def resolve(self, name: str) -> str:
+        """A served name comes first, then an exact alias, and then the patterns in order."""
+        if name in self.served:
+            return name
+        patterns = (
+            model
+            for alias, model in self.models.items()
+            if alias.endswith("*") and name.startswith(alias[:-1])
+        )
+        return self.models.get(name) or next(patterns, name)
 
 
 class BodySummary(msgspec.Struct, gc=False):

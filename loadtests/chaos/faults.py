@@ -1,4 +1,4 @@
-"""The chaos run's deployment, and what is done to it.
+"""The chaos run's replicas, engines and Redis, and what is done to it.
 
 Four tracks of faults run at once: engines, Redis, a replica and the policy file. Each track does
 one thing at a time, so two healthy engines and two replicas always remain.
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.simulator import pools
-from loadtests.chaos.traffic import KEY, Traffic
+from loadtests.chaos.traffic import KEY, Clients
 from loadtests.replicas_rig import (
     MODEL,
     Program,
@@ -44,7 +44,7 @@ class Fault:
     ended: float = inf
 
 
-class Deployment:
+class Stack:
     def __init__(self, folder: Path) -> None:
         self.policy = folder / "policy.yaml"
         self.redis = RedisServer(folder)
@@ -85,20 +85,20 @@ class Deployment:
 
 
 class Faults:
-    def __init__(self, deployment: Deployment, traffic: Traffic, pause: float) -> None:
+    def __init__(self, stack: Stack, traffic: Clients, pause: float) -> None:
         self.done: list[Fault] = []
         self.unnoticed: list[str] = []
         self.all_tried = asyncio.Event()
         self.over = asyncio.Event()  # set it to have `run` finish what it has begun
-        self._deployment = deployment
+        self._stack = stack
         self._traffic = traffic
         self._untried = 0  # tracks that have not yet been through all of their faults
         self._pause = pause
         self._good_file = asyncio.Lock()  # a replica can't start while the policy file is broken
-        self._victims = cycle(deployment.engines[1:] + deployment.engines[:1])
+        self._victims = cycle(stack.engines[1:] + stack.engines[:1])
 
     async def run(self) -> None:
-        engine, redis, victim = self._engine, self._deployment.redis, self._deployment.victim
+        engine, redis, victim = self._engine, self._stack.redis, self._stack.victim
         tracks: list[list[Callable[[], Awaitable[None]]]] = [
             [partial(engine, action) for action in ("kill", "freeze", "restart")],
             [
@@ -151,7 +151,7 @@ class Faults:
         victim = next(self._victims)
 
         async def shown(**wanted: object) -> bool:
-            states = await self._deployment.states(self._deployment.steady)
+            states = await self._stack.states(self._stack.steady)
             views = [e for s in states for e in s.get("engines", ()) if e["name"] == victim.name]
             return len(views) == len(states) and all(e.items() >= wanted.items() for e in views)
 
@@ -167,7 +167,7 @@ class Faults:
 
     async def _restart_replica(self) -> None:
         """As an orchestrator does it: out of the load balancer, then SIGTERM."""
-        victim = self._deployment.victim
+        victim = self._stack.victim
         self._traffic.withdrawn.add(victim.name)
         await asyncio.sleep(0.3)
         await self._strike("restart", "replica", victim, 0)
@@ -175,26 +175,26 @@ class Faults:
 
     async def _empty_redis(self) -> None:
         with self._noting("empty", "Redis"):
-            await self._deployment.redis.command("FLUSHALL")
+            await self._stack.redis.command("FLUSHALL")
 
     async def _change_policy(self) -> None:
         with self._noting("change", "policy"):
-            self._deployment.write_policy("least_load")
-            for each in self._deployment.steady:
+            self._stack.write_policy("least_load")
+            for each in self._stack.steady:
                 each.signal(signal.SIGHUP)
             await self._restore_policy()
 
     async def _break_policy(self) -> None:
         async with self._good_file:
             with self._noting("break", "policy"):
-                self._deployment.policy.write_text("engines: [")
+                self._stack.policy.write_text("engines: [")
                 await self._restore_policy()
 
     async def _remove_engine(self) -> None:
         with self._noting("shrink", "policy"):
-            self._deployment.write_policy(without=self._deployment.engines[-1])
+            self._stack.write_policy(without=self._stack.engines[-1])
             await self._restore_policy()
 
     async def _restore_policy(self) -> None:
         await asyncio.sleep(1.5)  # long enough for every replica to have read the file
-        self._deployment.write_policy()
+        self._stack.write_policy()

@@ -21,8 +21,8 @@ from pathlib import Path
 import uvloop
 
 from gateway.server import lift_open_file_limit
-from loadtests.chaos.faults import ADMIN_KEY, Deployment, Fault, Faults
-from loadtests.chaos.traffic import Ending, Record, Traffic
+from loadtests.chaos.faults import ADMIN_KEY, Fault, Faults, Stack
+from loadtests.chaos.traffic import Clients, Ending, SentRequest
 from loadtests.replicas_rig import Program, comes_true, rig, start_all
 
 LEVEL = 1.02  # the most that the last third's peak may be, over the peak before it
@@ -39,8 +39,8 @@ class Claim:
     evidence: str
 
 
-def judge_requests(records: Sequence[Record], faults: Sequence[Fault]) -> list[Claim]:
-    def met(record: Record, victim: str, *actions: str) -> bool:
+def judge_requests(records: Sequence[SentRequest], faults: Sequence[Fault]) -> list[Claim]:
+    def met(record: SentRequest, victim: str, *actions: str) -> bool:
         return any(
             fault.victim == victim
             and fault.action in actions
@@ -104,15 +104,15 @@ class Gauges:
         ]
 
 
-async def judge_rest(deployment: Deployment, traffic: Traffic) -> list[Claim]:
+async def judge_rest(stack: Stack, traffic: Clients) -> list[Claim]:
     """What must hold once the traffic and the faults have ended."""
     counts: dict[str, float] = {}
 
     async def idle() -> bool:
-        for each, state in zip(deployment.replicas, await deployment.states(), strict=True):
+        for each, state in zip(stack.replicas, await stack.states(), strict=True):
             in_flight = sum(engine["in_flight"] for engine in state.get("engines", ()))
             counts[each.name] = in_flight + state.get("queued", float("nan"))
-        for each in deployment.engines:
+        for each in stack.engines:
             page = await each.get("/metrics") or b""
             gauges = re.findall(rb"^vllm:num_requests_(?:running|waiting)\{.*\} (.+)$", page, re.M)
             counts[each.name] = sum(map(float, gauges)) if gauges else float("nan")
@@ -121,17 +121,17 @@ async def judge_rest(deployment: Deployment, traffic: Traffic) -> list[Claim]:
     async def whole() -> bool:
         return all(
             state
-            and state["sharing"]["peers"] == len(deployment.replicas) - 1
-            and [each["healthy"] for each in state["engines"]] == [True] * len(deployment.engines)
-            for state in await deployment.states()
+            and state["sharing"]["peers"] == len(stack.replicas) - 1
+            and [each["healthy"] for each in state["engines"]] == [True] * len(stack.engines)
+            for state in await stack.states()
         )
 
     at_rest, mended = await comes_true(idle, _SETTLE), await comes_true(whole, _SETTLE)
-    logs = "".join(each.log.read_text() for each in deployment.replicas)
+    logs = "".join(each.log.read_text() for each in stack.replicas)
     alarms = re.findall(r"Traceback.*\n(?: .*\n)*.*|.*(?:set aside|damaged).*", logs)
     return [
         Claim("in-flight counts end at zero", at_rest, str(counts)),
-        await _judge_quota(deployment, traffic),
+        await _judge_quota(stack, traffic),
         Claim("every engine is back, and every replica sees the others", mended, "/admin/state"),
         Claim(
             "no traceback or damaged state is logged",
@@ -141,15 +141,15 @@ async def judge_rest(deployment: Deployment, traffic: Traffic) -> list[Claim]:
     ]
 
 
-async def _judge_quota(deployment: Deployment, traffic: Traffic) -> Claim:
+async def _judge_quota(stack: Stack, traffic: Clients) -> Claim:
     """With a limit of one request at a time, a single count that leaked would refuse them all."""
-    deployment.write_policy("round_robin", concurrency=1)
+    stack.write_policy("round_robin", concurrency=1)
 
     async def applied() -> bool:
-        return all(state.get("policy") == "round_robin" for state in await deployment.states())
+        return all(state.get("policy") == "round_robin" for state in await stack.states())
 
     holds = await comes_true(applied, _SETTLE)
-    for each in deployment.replicas:
+    for each in stack.replicas:
 
         async def served(name: str = each.name) -> bool:
             return (await traffic.send([name])).ending is Ending.COMPLETE
@@ -160,12 +160,12 @@ async def _judge_quota(deployment: Deployment, traffic: Traffic) -> Claim:
 
 async def run(requests: int, rate: float, pause: float, seed: int, logs: Path | None) -> bool:
     async with rig() as (folder, programs):
-        deployment = Deployment(folder)
-        programs += [deployment.redis, *deployment.engines, *deployment.replicas]
-        await start_all([deployment.redis, *deployment.engines])
-        await start_all(deployment.replicas)
-        traffic, gauges = Traffic(deployment.replicas, seed), Gauges(deployment.steady)
-        faults, began = Faults(deployment, traffic, pause), time.monotonic()
+        stack = Stack(folder)
+        programs += [stack.redis, *stack.engines, *stack.replicas]
+        await start_all([stack.redis, *stack.engines])
+        await start_all(stack.replicas)
+        traffic, gauges = Clients(stack.replicas, seed), Gauges(stack.steady)
+        faults, began = Faults(stack, traffic, pause), time.monotonic()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(faults.run())
             sampling = tasks.create_task(gauges.run())
@@ -176,9 +176,9 @@ async def run(requests: int, rate: float, pause: float, seed: int, logs: Path | 
         claims = judge_requests(traffic.records, faults.done)
         noticed = "a frozen engine is given up, and one that is back is readmitted"
         claims.append(Claim(noticed, not faults.unnoticed, f"unnoticed: {faults.unnoticed}"))
-        claims += [*await judge_rest(deployment, traffic), *gauges.claims(requests)]
+        claims += [*await judge_rest(stack, traffic), *gauges.claims(requests)]
         traffic.close()
-        await asyncio.gather(*(each.stop() for each in deployment.replicas))
+        await asyncio.gather(*(each.stop() for each in stack.replicas))
         if logs:
             shutil.copytree(folder, logs, dirs_exist_ok=True)
     _print(traffic.records, faults.done, claims, seconds)
@@ -186,7 +186,7 @@ async def run(requests: int, rate: float, pause: float, seed: int, logs: Path | 
 
 
 def _print(
-    records: Sequence[Record], faults: Sequence[Fault], claims: Sequence[Claim], seconds: float
+    records: Sequence[SentRequest], faults: Sequence[Fault], claims: Sequence[Claim], seconds: float
 ) -> None:
     def listed(counts: Counter[str]) -> str:
         return "; ".join(f"{name}: {count:,}" for name, count in sorted(counts.items()))

@@ -36,7 +36,7 @@ class Ending(StrEnum):
 
 
 @dataclass(slots=True)
-class Record:
+class SentRequest:
     began: float
     ended: float = 0.0
     ending: Ending = Ending.SILENT
@@ -87,16 +87,16 @@ def judge(received: bytes, streamed: bool, expected: str) -> Ending:
     return ending if right else Ending.WRONG
 
 
-class Traffic:
+class Clients:
     """Clients behind a load balancer that retries only a connection that was refused."""
 
     def __init__(self, replicas: Sequence[Program], seed: int) -> None:
-        self.records: list[Record] = []
+        self.records: list[SentRequest] = []
         self.sent = 0
         self.withdrawn: set[str] = set()  # replicas that get no new requests
         self._clients = {replica.name: Client(replica.url, KEY) for replica in replicas}
         self._rng = Random(seed)
-        self._long_streams: list[Record] = []
+        self._long_streams: list[SentRequest] = []
         self._long_to_send = 0
 
     async def run(self, requests: int, rate: float, enough: asyncio.Event) -> None:
@@ -114,9 +114,9 @@ class Traffic:
                 task = clients.create_task(self._record(names, patience))
                 task.add_done_callback(lambda _: room.release())
 
-    async def send(self, replicas: Sequence[str], patience: float | None = None) -> Record:
+    async def send(self, replicas: Sequence[str], patience: float | None = None) -> SentRequest:
         """One request. With `patience`, the client hangs up after that many seconds."""
-        record = Record(time.monotonic())
+        record = SentRequest(time.monotonic())
         body, expected = make_request(self._rng, self._long_to_send > 0)
         if self._long_to_send:
             self._long_to_send -= 1
@@ -152,7 +152,7 @@ class Traffic:
     async def _record(self, replicas: Sequence[str], patience: float | None) -> None:
         self.records.append(await self.send(replicas, patience))
 
-    async def _open(self, replicas: Sequence[str], body: bytes, record: Record) -> Connection:
+    async def _open(self, replicas: Sequence[str], body: bytes, record: SentRequest) -> Connection:
         headers = b"content-type: application/json\r\n"
         for record.replica in replicas:
             try:
@@ -163,7 +163,7 @@ class Traffic:
         raise EngineError("no replica took the connection")
 
 
-async def _read(reply: Connection, expected: str, record: Record) -> None:
+async def _read(reply: Connection, expected: str, record: SentRequest) -> None:
     record.engine = reply.header(b"x-draftgate-engine").decode()
     received = b""
     try:

@@ -63,9 +63,9 @@ class Benchmark:
 
     async def open_streams(self) -> None:
         with self._proxy("draftgate") as gateway:
-            tally, megabytes = await measures.open_streams(gateway, self._rng, STREAMS)
-        print(f"{tally.most_open:,} open streams: {tally.errors} errors, {megabytes:.0f} MB")
-        if tally.errors or tally.most_open < STREAMS or megabytes >= STREAMS_MB:
+            received, megabytes = await measures.open_streams(gateway, self._rng, STREAMS)
+        print(f"{received.most_open:,} open streams: {received.errors} errors, {megabytes:.0f} MB")
+        if received.errors or received.most_open < STREAMS or megabytes >= STREAMS_MB:
             self.missed.append("open streams")
 
     async def large_bodies(self) -> None:

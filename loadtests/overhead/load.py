@@ -34,7 +34,7 @@ def request(rng: random.Random, size: int = 2000, **fields: Any) -> bytes:
 
 
 @dataclass(slots=True)
-class Tally:
+class Received:
     latencies: list[float] = field(default_factory=list)  # seconds, of complete replies
     events: int = 0
     errors: int = 0
@@ -42,39 +42,39 @@ class Tally:
     most_open: int = 0
 
 
-async def send(url: str, bodies: Sequence[bytes], users: int, ramp: float = 0.0) -> Tally:
+async def send(url: str, bodies: Sequence[bytes], users: int, ramp: float = 0.0) -> Received:
     """Send each body once, `users` at a time, with the users starting over `ramp` seconds."""
-    tally, waiting = Tally(), iter(bodies)
+    received, waiting = Received(), iter(bodies)
 
     async def user(index: int) -> None:
         await asyncio.sleep(ramp * index / users)
         for body in waiting:
             try:
-                await _exchange(client, body, tally)
+                await _exchange(client, body, received)
             except EngineError:
-                tally.errors += 1
+                received.errors += 1
 
     with contextlib.closing(Client(url, KEY)) as client:
         async with asyncio.timeout(600):
             await asyncio.gather(*map(user, range(users)))
-    return tally
+    return received
 
 
-async def _exchange(client: Client, body: bytes, tally: Tally) -> None:
+async def _exchange(client: Client, body: bytes, received: Received) -> None:
     began = time.perf_counter()
     reply = await client.open(
         b"POST", b"/v1/chat/completions", b"content-type: application/json\r\n", body
     )
-    tally.open += 1
-    tally.most_open = max(tally.most_open, tally.open)
+    received.open += 1
+    received.most_open = max(received.most_open, received.open)
     try:
         text = await reply.read_all()
     finally:
-        tally.open -= 1
+        received.open -= 1
         reply.release()
     streamed = text.startswith(b"data:")
     if reply.status != 200 or (streamed and not text.rstrip().endswith(b"[DONE]")):
-        tally.errors += 1
+        received.errors += 1
     else:
-        tally.latencies.append(time.perf_counter() - began)
-        tally.events += text.count(b"data:")
+        received.latencies.append(time.perf_counter() - began)
+        received.events += text.count(b"data:")

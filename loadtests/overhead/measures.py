@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import median
 
-from loadtests.overhead.load import Tally, request, send
+from loadtests.overhead.load import Received, request, send
 from loadtests.peers import Proxy
 
 Measure = Callable[[Proxy, random.Random], Awaitable[float]]
@@ -16,12 +16,12 @@ USERS = 16
 _SLOW = {"litellm": 20}  # it gets this fraction of the requests, or a round would take minutes
 
 
-async def _cpu(proxy: Proxy, bodies: list[bytes], users: int) -> tuple[float, Tally]:
+async def _cpu(proxy: Proxy, bodies: list[bytes], users: int) -> tuple[float, Received]:
     before = proxy.cpu_seconds()
-    tally = await send(proxy.url, bodies, users, ramp=users / 2000)
-    if tally.errors:
-        raise RuntimeError(f"{proxy.name} failed {tally.errors} of {len(bodies)} requests")
-    return (proxy.cpu_seconds() - before) * 1e6, tally
+    received = await send(proxy.url, bodies, users, ramp=users / 2000)
+    if received.errors:
+        raise RuntimeError(f"{proxy.name} failed {received.errors} of {len(bodies)} requests")
+    return (proxy.cpu_seconds() - before) * 1e6, received
 
 
 def per_request(size: int, count: int, users: int = USERS) -> Measure:
@@ -40,8 +40,10 @@ def per_chunk(streams: int, interval: int) -> Measure:
     async def measure(proxy: Proxy, rng: random.Random) -> float:
         events = 20 if proxy.name in _SLOW else 250
         options = {"stream": True, "max_tokens": events, "seed": interval}
-        cpu, tally = await _cpu(proxy, [request(rng, **options) for _ in range(streams)], streams)
-        return cpu / tally.events
+        cpu, received = await _cpu(
+            proxy, [request(rng, **options) for _ in range(streams)], streams
+        )
+        return cpu / received.events
 
     return measure
 
@@ -58,8 +60,8 @@ def added_latency(engine: str, count: int = 600) -> Measure:
     return measure
 
 
-async def open_streams(proxy: Proxy, rng: random.Random, streams: int) -> tuple[Tally, float]:
-    """Hold that many streams open. Returns the tally, and the most MB that were resident."""
+async def open_streams(proxy: Proxy, rng: random.Random, streams: int) -> tuple[Received, float]:
+    """Hold that many streams open. Returns what came, and the most MB that were resident."""
     options = {"stream": True, "max_tokens": 20, "seed": 1000}
     bodies, peak = [request(rng, **options) for _ in range(streams)], 0
     async with asyncio.TaskGroup() as tasks:

@@ -8,7 +8,7 @@ import pytest
 
 from loadtests.chaos.faults import Fault
 from loadtests.chaos.run import judge_level, judge_requests
-from loadtests.chaos.traffic import Ending, Record, judge
+from loadtests.chaos.traffic import Ending, SentRequest, judge
 from loadtests.replicas_rig import find_redis
 from tests.support.gateways import ROOT
 from tests.support.programs import require
@@ -52,17 +52,17 @@ def test_a_stream_is_judged_by_its_text_and_its_end(received, ending):
 @pytest.mark.parametrize(
     ("record", "holds"),
     [
-        (Record(10, 11, Ending.SILENT, "victim"), [True, True]),
-        (Record(10, 11, Ending.SILENT, "steady", "a"), [False, False]),
-        (Record(30, 31, Ending.SILENT, "victim"), [False, False]),
-        (Record(10, 11, Ending.WRONG, "victim", "a"), [False, False]),
-        (Record(10, 11, Ending.REFUSED, "steady", "a"), [False, True]),
-        (Record(10, 11, Ending.CUT, "steady", "b"), [False, True]),
+        (SentRequest(10, 11, Ending.SILENT, "victim"), [True, True]),
+        (SentRequest(10, 11, Ending.SILENT, "steady", "a"), [False, False]),
+        (SentRequest(30, 31, Ending.SILENT, "victim"), [False, False]),
+        (SentRequest(10, 11, Ending.WRONG, "victim", "a"), [False, False]),
+        (SentRequest(10, 11, Ending.REFUSED, "steady", "a"), [False, True]),
+        (SentRequest(10, 11, Ending.CUT, "steady", "b"), [False, True]),
     ],
 )
 def test_only_a_fault_that_a_request_met_excuses_it(record, holds):
     faults = [Fault("kill", "replica", "victim", 10.5, 12), Fault("kill", "engine", "a", 10.5, 12)]
-    cut = Record(10, 11, Ending.CUT, "steady", "a")
+    cut = SentRequest(10, 11, Ending.CUT, "steady", "a")
     assert [claim.holds for claim in judge_requests([cut, record], faults)] == holds
 
 

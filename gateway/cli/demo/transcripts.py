@@ -36,13 +36,13 @@ class _ReplyChoice(msgspec.Struct):
     finish_reason: str | None = None
 
 
-class _Usage(msgspec.Struct):
+class _Counts(msgspec.Struct):
     completion_tokens: int | None = None
 
 
 class _Part(msgspec.Struct):
     choices: list[_ReplyChoice] | None = None
-    usage: _Usage | None = None
+    usage: _Counts | None = None
     error: Any = None
 
 

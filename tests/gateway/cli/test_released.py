@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from engines.launch.command import Launch
-from engines.training.folder import Ledger
+from engines.training.folder import Progress
 from engines.training.stages import Training
 from gateway.config import load_config
 from tests.support.checking import bare_machine, run  # noqa: F401
@@ -71,4 +71,4 @@ def test_a_training_goes_on_after_the_stage_that_it_finished():
     shutil.copy(RELEASED / "training.json", "out")
     engine = Launch("server", "Qwen/Qwen3-8B", Path())
     training = Training(Path("data"), Path("out"), "eagle3", engine, 8002, None, (2, 18, 33, 36))
-    assert [stage.name for stage in Ledger(training, "digest").remaining()] == ["train"]
+    assert [stage.name for stage in Progress(training, "digest").remaining()] == ["train"]
