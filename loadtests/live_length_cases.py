@@ -264,8 +264,10 @@ def _against_hindsight(
         launches |= {k for k in published_lengths(case.target, case.method) if k < case.longest}
     scores = {each: score(each) for each in dict.fromkeys([*case.fixed, case.published_best])}
     live, single = score(case.live), max(scores.values())
+    pinned = max(scores.get(each) or score(each) for each in case.pinned)
     return {
         "best fixed": live / single,
+        "best pinned": live / pinned,
         "best schedule": live / max(single, *(score(schedule(each)) for each in launches)),
         "published best": live / scores[case.published_best],
         "plain": live / score(Setting()),
