@@ -1,6 +1,7 @@
-"""Recipes for the targets with published measurements: GPUs, flags and draft checkpoints.
+"""Recipes for known targets: GPUs, flags and draft checkpoints.
 
-The recipes follow the launch commands of the source in `engines.published`, with these changes.
+`TARGETS` have published measurements, and `UNMEASURED` only published drafters.
+The former follow the launch commands of the source in `engines.published`, with these changes.
 A target has one set of flags, whatever its method, so that only the setting differs within a pool.
 Drafters get Triton attention: with ROCm's default, acceptance is reported to fall under load.
 Every target parses tool calls, and none quantizes its all-reduce, which would change its output.
@@ -52,6 +53,8 @@ class Target:
     args: tuple[str, ...] = ()  # for every engine; tensor parallelism follows from its GPUs
     env: Mapping[str, str] = field(default_factory=lambda: dict(ROCM_ENV), hash=False)
     hardware: str = "MI300X"
+    weights: int | None = None  # bytes, about: its parameters at their precision
+    base: str | None = None  # the known target that it is a variant of
 
     def method(self, name: str) -> Method | None:
         """The method of that name, as vLLM or the published rows spell it."""
@@ -63,21 +66,33 @@ class Target:
         return Launch(PLAIN, self.model, log, args=self.args, env=self.env, gpus=gpus)
 
     def speedups(self) -> dict[Setting, float]:
-        """Each published setting's speedup, averaged over the data sets, best first."""
-        known = find(self.model) or self
+        """Each published setting's speedup, averaged over the data sets, best first.
+
+        A variant has those of its base.
+        """
+        known = find(self.base or self.model) or self
         return {
             method.setting(length): speedup
             for (name, length), speedup in published.mean_speedups(known.model).items()
-            if (method := self.method(name))
+            if (method := self.method(name)) and method == known.method(name)
         }
 
 
 def find(model: str) -> Target | None:
-    """A target by its name, the part after the slash, or a folder so named, in any case."""
+    """A measured target by its name, the part after the slash, or a folder so named."""
+    return _among(TARGETS, model)
+
+
+def listed(model: str) -> Target | None:
+    """The same, measured or not."""
+    return _among(TARGETS | UNMEASURED, model)
+
+
+def _among(targets: Mapping[str, Target], model: str) -> Target | None:
     wanted = model.strip().rstrip("/").lower()
     if is_path(wanted):
         wanted = wanted.rpartition("/")[2]
-    for name, target in TARGETS.items():
+    for name, target in targets.items():
         if wanted in (name.lower(), name.lower().partition("/")[2]):
             return target
     return None
@@ -90,7 +105,7 @@ def generic(model: str, gpus: int = 1) -> Target:
 
 def recipe(model: str) -> Target:
     """The recipe to launch `model` with. A folder stays the model, whatever recipe it gets."""
-    target = find(model) or generic(model)
+    target = listed(model) or generic(model)
     return replace(target, model=model) if is_path(model) else target
 
 
@@ -132,9 +147,15 @@ def _block(name: str, checkpoint: str) -> Method:
     return Method(name, checkpoint, BLOCK_LENGTHS, max(BLOCK_LENGTHS), DRAFT_ATTENTION)
 
 
+def parser_args(reasoning: str | None, tools: str | None) -> tuple[str, ...]:
+    return (
+        *(("--reasoning-parser", reasoning) if reasoning else ()),
+        *(("--enable-auto-tool-choice", "--tool-call-parser", tools) if tools else ()),
+    )
+
+
 def _args(reasoning: str, tools: str, more: str) -> tuple[str, ...]:
-    parsers = f"--reasoning-parser {reasoning} --enable-auto-tool-choice --tool-call-parser {tools}"
-    return (*more.split(), *parsers.split())
+    return (*more.split(), *parser_args(reasoning, tools))
 
 
 _GEMMA_ARGS = _args(
@@ -230,3 +251,68 @@ TARGETS = {
         ),
     )
 }
+
+
+def _unmeasured(
+    model: str, gb: int, gpus: int, parsers: tuple[str | None, str | None], *methods: Method
+) -> tuple[str, Target]:
+    return model, Target(model, gpus, methods, parser_args(*parsers), weights=gb * 10**9)
+
+
+def _speculator(name: str) -> Method:
+    return _eagle3(f"RedHatAI/{name}-speculator.eagle3")
+
+
+def _dflash(checkpoint: str, lengths: tuple[int, ...] = (3, 7)) -> Method:
+    """Some blocks hold only 7 proposals."""
+    return Method("dflash", checkpoint, lengths, None, DRAFT_ATTENTION)
+
+
+_LLAMA, _GPT_OSS = (None, "llama3_json"), ("openai_gptoss", "openai")
+_QWEN3, _QWEN3_INSTRUCT = ("qwen3", "hermes"), (None, "hermes")
+_MLA_MTP = Method("mtp")  # latent attention, which TRITON_ATTN does not implement
+
+# The drafters are named in the READMEs of vllm-project/speculators, z-lab/dflash and EAGLE, and the
+# parsers in vLLM's page on tool calling.
+UNMEASURED = dict(
+    [
+        _unmeasured(
+            "meta-llama/Llama-3.1-8B-Instruct", 16, 1, _LLAMA,
+            _speculator("Llama-3.1-8B-Instruct"),
+            _dflash("z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+        ),
+        _unmeasured(
+            "meta-llama/Llama-3.3-70B-Instruct", 140, 2, _LLAMA,
+            _speculator("Llama-3.3-70B-Instruct"),
+        ),
+        _unmeasured(
+            "openai/gpt-oss-20b", 13, 1, _GPT_OSS,
+            _speculator("gpt-oss-20b"), _dflash("z-lab/gpt-oss-20b-DFlash"),
+        ),
+        _unmeasured(
+            "openai/gpt-oss-120b", 65, 1, _GPT_OSS,
+            _speculator("gpt-oss-120b"), _dflash("z-lab/gpt-oss-120b-DFlash"),
+        ),
+        _unmeasured(
+            "Qwen/Qwen3-4B", 8, 1, _QWEN3, _dflash("z-lab/Qwen3-4B-DFlash-b16", BLOCK_LENGTHS)
+        ),
+        _unmeasured("Qwen/Qwen3-14B", 29, 1, _QWEN3, _speculator("Qwen3-14B")),
+        _unmeasured("Qwen/Qwen3-32B", 65, 1, _QWEN3, _speculator("Qwen3-32B")),
+        _unmeasured(
+            "Qwen/Qwen3-30B-A3B-Instruct-2507", 61, 1, _QWEN3_INSTRUCT,
+            _speculator("Qwen3-30B-A3B-Instruct-2507"),
+        ),
+        _unmeasured("Qwen/Qwen3-235B-A22B", 470, 4, _QWEN3, _speculator("Qwen3-235B-A22B")),
+        _unmeasured(
+            "Qwen/Qwen3-235B-A22B-Instruct-2507", 470, 4, _QWEN3_INSTRUCT,
+            _speculator("Qwen3-235B-A22B-Instruct-2507"),
+        ),
+        _unmeasured(
+            "deepseek-ai/DeepSeek-R1-Distill-Llama-8B", 16, 1, ("deepseek_r1", None),
+            _eagle3("yuhuili/EAGLE3-DeepSeek-R1-Distill-LLaMA-8B"),
+        ),
+        _unmeasured("deepseek-ai/DeepSeek-V3", 671, 8, (None, "deepseek_v3"), _MLA_MTP),
+        _unmeasured("deepseek-ai/DeepSeek-V3.1", 671, 8, ("deepseek_v3", "deepseek_v31"), _MLA_MTP),
+        _unmeasured("deepseek-ai/DeepSeek-R1", 671, 8, ("deepseek_r1", "deepseek_v3"), _MLA_MTP),
+    ]
+)  # fmt: skip

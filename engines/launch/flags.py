@@ -62,7 +62,7 @@ _ALSO_READ = """
     --dtype --kv-cache-dtype --revision --hf-overrides --tokenizer --chat-template
     --default-chat-template-kwargs --generation-config --override-generation-config
     --logits-processors --reasoning-parser --tool-call-parser --trust-remote-code
-    --kv-transfer-config --max-num-active-seqs --scheduler-cls --enforce-eager
+    --kv-transfer-config --max-num-active-seqs --scheduler-cls --enforce-eager --cpu-offload-gb
 """
 # Every flag that draftgate reads. Only these are recognized when abbreviated.
 KNOWN = frozenset(
@@ -89,7 +89,7 @@ def parse(args: Sequence[str], config_file: str = "") -> Flags:
     """`config_file` is the text of the file that `--config` names."""
     flags: Flags = {}
     dotted: dict[str, dict[str, Any]] = {}
-    for spelled, values in uses([*_words_of(config_file), *args]):
+    for spelled, values in uses([*words_of(config_file), *args]):
         flag, *keys = spelled.split(".")
         if keys:
             holder = dotted.setdefault(flag, {})
@@ -244,7 +244,7 @@ def _meanings(flag: str) -> list[str]:
     return [flag] if flag in KNOWN else sorted(each for each in KNOWN if each.startswith(flag))
 
 
-def _words_of(config_file: str) -> Iterator[str]:
+def words_of(config_file: str) -> Iterator[str]:
     for key, value in (yaml.safe_load(config_file) if config_file else {}).items():
         if value is not False and value != []:
             yield f"--{key}"

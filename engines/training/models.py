@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engines.launch import catalog
-from engines.launch.preflight.checkpoints import dig
+from engines.launch.checkpoints import dig
 from engines.training import TrainingError
 
 METHODS = ("eagle3", "dflash", "dspark", "mtp")
@@ -58,7 +58,7 @@ class Drafter:
 
 def published_drafter(model: str, method: str) -> str | None:
     """The checkpoint to start from. None for MTP, whose head is part of the target."""
-    target = catalog.find(model)
+    target = catalog.find(model) if method == "mtp" else catalog.listed(model)
     known = target.method(method) if target else None
     if method == "mtp":
         if target and (not known or known.checkpoint):

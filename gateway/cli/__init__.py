@@ -13,7 +13,7 @@ from gateway.errors import UsageError
 COMMANDS = {  # and the module of each, whose function of the same name runs it
     "serve": "serve",
     "check": "check",
-    "init": "init",
+    "init": "init.command",
     "plugin": "check",
     "sweep": "sweep.command",
     "advise": "advise.command",

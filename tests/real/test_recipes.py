@@ -10,7 +10,9 @@ import pytest
 from engines.launch import catalog, flags
 from engines.launch.preflight import options
 from engines.launch.preflight.machine import find_installation
-from gateway.cli.init import render, starting_pool
+from engines.launch.recipes import PARSERS
+from gateway.cli.init.policy_file import render
+from gateway.cli.init.pools import starting_pool
 from gateway.config import load_config
 from policies.settings import Setting
 from tests.support.gateways import ROOT
@@ -21,7 +23,10 @@ def recipes(folder):
     """What each example launches, and each target's file with each of its candidates."""
     for name in ("native-mtp", "gemma4-mtp", "eagle3", "dflash", "dspark"):
         yield from load_config(ROOT / f"examples/{name}.yaml").launches
-    for target in [*catalog.TARGETS.values(), catalog.generic("me/mine")]:
+    parsers = [catalog.parser_args(*names) for _, *names in PARSERS]
+    others = [replace(catalog.generic("me/mine"), args=args) for args in dict.fromkeys(parsers)]
+    others.append(replace(others[0], args=("--max-model-len", "auto")))
+    for target in [*catalog.TARGETS.values(), *catalog.UNMEASURED.values(), *others]:
         path = folder / "draftgate.yaml"
         path.write_text(render(target, starting_pool(target, 1), path.name))
         config = load_config(path)

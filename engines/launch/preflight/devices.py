@@ -40,6 +40,10 @@ def _world_size(launch: Launch) -> tuple[int | None, str]:
     return (prod(sizes.values()) if sizes else None), next(iter(sizes), "")
 
 
+def spans_nodes(launch: Launch) -> bool:
+    return any(text(launch.flags, each) not in ("", "mp") for each in _OTHER_NODES)
+
+
 def check_engine(launch: Launch, machine: Machine) -> Iterator[Finding]:
     gpus, name = devices_given(launch), launch.name
     if len(set(gpus)) < len(gpus):
@@ -48,8 +52,7 @@ def check_engine(launch: Launch, machine: Machine) -> Iterator[Finding]:
         message = f"HIP has no GPU {absent[0]} here, only {_listed(sorted(machine.gpus))}"
         yield Finding(WARNING, name, ("gpus",), message)
     size, flag = _world_size(launch)
-    spans_nodes = any(text(launch.flags, each) not in ("", "mp") for each in _OTHER_NODES)
-    if gpus and size and size != len(gpus) and not spans_nodes:
+    if gpus and size and size != len(gpus) and not spans_nodes(launch):
         message = (
             f"{name} has {len(gpus)} GPU(s) and its flags ask for {size}; remove {flag}, "
             "and draftgate sets the tensor parallelism from `gpus`"
@@ -76,7 +79,7 @@ def check_overlap(launches: Sequence[Launch], machine: Machine) -> Iterator[Find
             tenants[below, gpu].append(launch)
     reported = set()
     for (_, gpu), sharing in tenants.items():
-        shares = [_share(each) for each in sharing]
+        shares = [memory_share(each) for each in sharing]
         last = sharing[-1]
         if len(sharing) < 2 or last.name in reported or (all(shares) and sum(shares) <= 1 + 1e-9):
             continue
@@ -90,7 +93,7 @@ def check_overlap(launches: Sequence[Launch], machine: Machine) -> Iterator[Find
         yield Finding(NOTE, unplaced[0].name, ("gpus",), message)
 
 
-def _share(launch: Launch) -> float:
+def memory_share(launch: Launch) -> float:
     """0 where it has none, and vLLM takes nearly all."""
     try:
         return float(text(launch.flags, _SHARE))

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from engines.launch import catalog
+from engines.launch.checkpoints import Checkpoint, dig, is_offline
 from engines.launch.command import Launch
 from engines.launch.preflight import ERROR, NOTE, WARNING, Finding, Level, nearest
-from engines.launch.preflight.checkpoints import Checkpoint, dig
 from engines.launch.preflight.machine import runs_vllm
 from policies.settings import INFERRED
 
@@ -18,13 +18,13 @@ _NEED_LENGTH = ("ngram", "ngram_gpu", "draft_model")  # no checkpoint of theirs 
 _READ_HIDDEN_STATES = ("eagle3", *catalog.BLOCK_METHODS)
 _WITHOUT_MTP = ("Qwen/Qwen3-8B",)  # vLLM has no MTP model for this architecture
 _BLOCK_IN_NAME = re.compile(r"[-_](?:b|block)(\d{1,2})$", re.IGNORECASE)
-_MODEL = ("speculative", "model")
-_LENGTH = ("speculative", "num_speculative_tokens")
+MODEL = ("speculative", "model")
+LENGTH = ("speculative", "num_speculative_tokens")
 
 # Each draft checkpoint of the catalog, in lower case, with its target and method.
 _KNOWN = {
     method.checkpoint.lower(): (target, method)
-    for target in catalog.TARGETS.values()
+    for target in (catalog.TARGETS | catalog.UNMEASURED).values()
     for method in target.methods
     if method.checkpoint
 }
@@ -43,7 +43,7 @@ class Pairing:
         if self.target.missing:
             yield self._absent(("model",), self.target.missing)
         if setting.method in _NEED_LENGTH and not setting.length:
-            yield self._say(ERROR, _LENGTH, f"missing; {setting.method} has no default, so add it")
+            yield self._say(ERROR, LENGTH, f"missing; {setting.method} has no default, so add it")
         if setting.drafter and setting.drafter != "ngram":
             yield from self._check_presence(setting.drafter)
             mismatch = self._catalog_mismatch() if self._known else self._config_mismatch()
@@ -67,7 +67,7 @@ class Pairing:
 
     @property
     def _fix(self) -> str:
-        target = catalog.find(self.launch.model)
+        target = catalog.listed(self.launch.model)
         if target and (method := target.method(self._method)):
             return f"use `model: {method.checkpoint}`" if method.checkpoint else "remove `model`"
         return f"name a {self._method} checkpoint that was trained for {self.launch.model}"
@@ -88,27 +88,31 @@ class Pairing:
             return
         recipe = target.method(method) if target else None
         if method in _NEED_CHECKPOINT or (recipe and recipe.checkpoint):
-            yield self._say(ERROR, _MODEL, f"{method} needs a draft checkpoint; {self._fix}")
+            yield self._say(ERROR, MODEL, f"{method} needs a draft checkpoint; {self._fix}")
         elif method == "mtp" and target and target.model in _WITHOUT_MTP:
             others = ", ".join(each.name for each in target.methods)
             message = f"{target.model} has no MTP layers; use one of: {others}, ngram"
             yield self._say(ERROR, ("speculative", "method"), message)
+        elif method == "mtp" and self.target.config and not self.target.has_mtp:
+            # Only a warning, since a few architectures declare theirs in other ways.
+            cause = "its config or its weight index shows no MTP layers"
+            yield self._say(WARNING, ("speculative", "method"), f"{cause}; use another method")
         elif method == "dspark":
             message = f"few targets ship DSpark weights of their own; otherwise {self._fix}"
-            yield self._say(ERROR if target else WARNING, _MODEL, message)
+            yield self._say(ERROR if target else WARNING, MODEL, message)
 
     def _check_presence(self, drafter: str) -> Iterator[Finding]:
         if self.draft.missing:
-            yield self._absent(_MODEL, self.draft.missing)
+            yield self._absent(MODEL, self.draft.missing)
         elif self.draft.config is not None or self._known or _is_folder(Path(drafter)):
             return
-        elif self.launch.env.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
-            yield self._absent(_MODEL, f"{drafter!r} is not downloaded, and HF_HUB_OFFLINE is set")
+        elif is_offline(self.launch.env):
+            yield self._absent(MODEL, f"{drafter!r} is not downloaded, and HF_HUB_OFFLINE is set")
         elif close := nearest(drafter, [m.checkpoint or "" for _, m in _KNOWN.values()], 0.93):
-            yield self._say(WARNING, _MODEL, f"{drafter!r} is unknown; did you mean `{close}`?")
+            yield self._say(WARNING, MODEL, f"{drafter!r} is unknown; did you mean `{close}`?")
         else:
             why = self.draft.unchecked or "it is not on this machine; `check --online` asks the hub"
-            yield self._say(NOTE, _MODEL, f"{drafter!r} was not checked: {why}")
+            yield self._say(NOTE, MODEL, f"{drafter!r} was not checked: {why}")
 
     def _catalog_mismatch(self) -> Finding | None:
         assert self._known is not None
@@ -116,32 +120,34 @@ class Pairing:
         target = catalog.find(self.launch.model)
         if method.name != self._method:
             fix = f"set `method: {method.name}`, or {self._fix}"
-            return self._say(ERROR, _MODEL, f"{drafter} is a checkpoint for {method.name}; {fix}")
+            return self._say(ERROR, MODEL, f"{drafter} is a checkpoint for {method.name}; {fix}")
         cause = f"{drafter} drafts for {owner.model}, not {self.launch.model}"
         if target and target is not owner:
-            return self._say(ERROR, _MODEL, f"{cause}; {self._fix}")
+            return self._say(ERROR, MODEL, f"{cause}; {self._fix}")
+        if any(catalog.listed(base) is owner for base in self.target.bases):
+            return None
         # A fine-tuned or quantized copy of the target can use its drafter.
         if not target and Path(owner.model).name.lower() not in self.launch.model.lower():
             warning = self._say(
-                WARNING, _MODEL, f"{cause}; unless yours derives from it, {self._fix}"
+                WARNING, MODEL, f"{cause}; unless yours derives from it, {self._fix}"
             )
             return self._config_mismatch() or warning
         return None
 
     def _config_mismatch(self) -> Finding | None:
         draft, target, method = self.draft.config or {}, self.target.config or {}, self._method
-        declared = _declared_method(draft)
+        declared = declared_method(draft)
         if declared and method not in (declared, INFERRED):
             message = f"this is a checkpoint for {declared}; set `method: {declared}`"
-            return self._say(ERROR, _MODEL, f"{message}, or {self._fix}")
+            return self._say(ERROR, MODEL, f"{message}, or {self._fix}")
         verifier = dig(draft, "speculators_config", "verifier", "name_or_path")
         trained_for, ours = catalog.find(str(verifier)), catalog.find(self.launch.model)
         if trained_for and ours and trained_for is not ours:
-            return self._say(ERROR, _MODEL, f"it was trained for {trained_for.model}; {self._fix}")
+            return self._say(ERROR, MODEL, f"it was trained for {trained_for.model}; {self._fix}")
         for what, theirs, own in self._dimensions(draft, target.get("text_config") or target):
             if type(theirs) is int and type(own) is int and theirs != own:
                 message = f"it is made for a target with {what} {theirs}, and this one has {own}"
-                return self._say(ERROR, _MODEL, f"{message}; {self._fix}")
+                return self._say(ERROR, MODEL, f"{message}; {self._fix}")
         return None
 
     def _dimensions(self, draft: Mapping[str, Any], target: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -166,16 +172,16 @@ class Pairing:
         limit = max(trained or 0, published or 0)
         if limit and length > limit:
             cause = f"this checkpoint proposes at most {limit} tokens"
-            yield self._say(ERROR, _LENGTH, f"{length} is beyond the block size: {cause}; lower it")
+            yield self._say(ERROR, LENGTH, f"{length} is beyond the block size: {cause}; lower it")
         elif trained and length > trained:
             message = (
                 f"{length} is beyond the block size, which holds {trained} tokens; the published "
                 f"runs went up to {published} all the same, so measure it with `draftgate sweep`"
             )
-            yield self._say(WARNING, _LENGTH, message)
+            yield self._say(WARNING, LENGTH, message)
         elif not limit and length >= 16:
             message = "the block size is unknown, and the usual block of 16 holds 15 tokens"
-            yield self._say(WARNING, _LENGTH, message)
+            yield self._say(WARNING, LENGTH, message)
 
     def _block_size(self) -> int | None:
         draft = self.draft.config
@@ -194,7 +200,7 @@ class Pairing:
         return self._method == "dspark" and not dig(draft, "speculators_model_type")
 
 
-def _declared_method(config: Mapping[str, Any]) -> str | None:
+def declared_method(config: Mapping[str, Any]) -> str | None:
     described = str(config.get("speculators_model_type") or config.get("architectures")).lower()
     named = [method for method in _READ_HIDDEN_STATES if method in described]
     return named[0] if len(named) == 1 else None

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from engines.launch.checkpoints import Checkpoint, dig
 from engines.launch.command import Launch
 from engines.launch.flags import number
 from engines.launch.preflight import ERROR, WARNING, Finding, Level
-from engines.launch.preflight.checkpoints import Checkpoint, dig
 from engines.launch.preflight.machine import Installation
 from engines.plugin.graphs import SCHEDULE_KEY
 
@@ -68,5 +68,4 @@ def _on_v1_runner(launch: Launch, vllm: Installation | None) -> bool:
 
 def _is_hybrid(target: Checkpoint) -> bool:
     """Whether some of its layers keep a recurrent state, as Mamba and linear attention do."""
-    decoder = dig(target.config, "text_config") or target.config or {}
-    return bool(re.search(r"mamba|linear_att|hybrid_override_pattern", str(decoder)))
+    return bool(re.search(r"mamba|linear_att|hybrid_override_pattern", str(target.decoder)))

@@ -26,6 +26,7 @@ class Machine:
     amd: bool = False
     nvidia: bool = False
     gpus: frozenset[int] = field(default_factory=frozenset)  # those that amd-smi lists
+    gpu_memory: int | None = None  # bytes, of the largest
 
     @property
     def rocm(self) -> bool:
@@ -34,8 +35,10 @@ class Machine:
 
 
 def this_machine() -> Machine:
-    gpus = frozenset(read_gpu_memory())
-    return Machine(bool(gpus) or Path("/dev/kfd").exists(), Path("/dev/nvidiactl").exists(), gpus)
+    gpus = read_gpu_memory()
+    amd, nvidia = bool(gpus) or Path("/dev/kfd").exists(), Path("/dev/nvidiactl").exists()
+    memory = max((each.total_mb << 20 for each in gpus.values()), default=None)
+    return Machine(amd, nvidia, frozenset(gpus), memory)
 
 
 @dataclass(frozen=True, slots=True)

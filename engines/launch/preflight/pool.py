@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from engines.launch.checkpoints import Checkpoint, Reference, find_locally, find_on_hub
 from engines.launch.command import Launch
 from engines.launch.preflight import ERROR, NOTE, WARNING, Finding, devices, options
-from engines.launch.preflight.checkpoints import Checkpoint, Reference, find_locally, find_on_hub
 from engines.launch.preflight.drafts import Pairing
+from engines.launch.preflight.fit import check_fit
 from engines.launch.preflight.live import check_live
 from engines.launch.preflight.machine import Machine, find_installation, is_simulated, this_machine
 from engines.launch.preflight.outputs import PoolEntry, check_outputs
@@ -44,6 +45,7 @@ def check_launch(launch: Launch, machine: Machine | None = None) -> list[Finding
 def _check_launches(launches: list[Launch], machine: Machine, online: bool) -> Iterator[Finding]:
     hub = _ask_hub(launches) if online else {}
     on_gpus, unseen = [], []
+    misfits: dict[str, Finding] = {}
     for launch in launches:
         vllm = find_installation(launch)
         yield from options.check_names(launch.name, launch.setting, vllm)
@@ -59,6 +61,9 @@ def _check_launches(launches: list[Launch], machine: Machine, online: bool) -> I
             unseen += [launch] if launch.setting.speculates and not vllm else []
         if launch.gpus or not (is_simulated(launch) or (vllm and vllm.on_cpu)):
             on_gpus.append(launch)
+            for each in () if is_simulated(launch) else check_fit(launch, target, draft, machine):
+                misfits.setdefault(each.message, each)  # once for engines that are alike
+    yield from misfits.values()
     yield from devices.check_overlap(on_gpus, machine)
     if unseen:
         message = (

@@ -5,21 +5,22 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from engines.launch import catalog
+from engines.files import printable
+from engines.launch import catalog, recipes
 from engines.launch.command import Launch
 from engines.launch.preflight.machine import this_machine
 from engines.plugin.graphs import SCHEDULE_KEY
 from engines.sweep.subjects import Subject, identify, line_up, share_launches
+from gateway.cli.console import say
 from gateway.cli.observing.engines import parse_engine
 from gateway.config import Config
 from gateway.config.engines import canonical_method
 from gateway.errors import UsageError
 from policies.lengths.rule import draft_lengths
 from policies.settings import PLAIN, Setting
-
-_NEED_NO_CHECKPOINT = ("ngram", "mtp", "suffix")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,16 +35,18 @@ class Choices:
     gpus: tuple[int, ...]
     logs: Path
     one_launch: bool = True  # for all lengths of a method
+    draft_model: str | None = None
 
     async def subjects(self) -> list[Subject]:
         """The baseline first. Raises UsageError if there is none, or nothing to compare it with."""
         running = await self._running()
         launches = self._launches()
         can_pin = any(each.setting.live for each in running)
-        if not launches and (self.methods or (self.lengths is not None and not can_pin)):
+        chooses = self.methods or self.draft_model or (self.lengths is not None and not can_pin)
+        if not launches and chooses:
             raise UsageError(
-                "--method and --lengths choose what to launch, and a running engine can change "
-                "only its length, and only with the live-length plugin. To name a running "
+                "--draft-model, --method and --lengths choose what to launch. A running engine can "
+                "change only its length, and only with the live-length plugin. To name a running "
                 "engine's method, write --engine ngram=URL."
             )
         machine = this_machine()
@@ -106,7 +109,8 @@ class Choices:
             return [each for each in launches if self._wanted(each.model, *each.served_models)]
         if self.urls or not self.target:
             return []
-        return [catalog.recipe(self.target).launch(self.logs)]
+        recipe = _recipe(self.target, len(self.gpus) or None, note=True)
+        return [recipe.launch(self.logs)]
 
     def _with_pins(self, subject: Subject) -> Iterator[Subject]:
         """A subject, and those that it stands for: of a live engine, each length by itself."""
@@ -146,21 +150,24 @@ class Choices:
             replace(plain, setting=each)
             for each in self.candidates(plain.model, *plain.served_models)
         ]
-        if written and not self.methods and self.lengths is None:
+        if written and not (self.methods or self.draft_model) and self.lengths is None:
             yield from written
             return
-        recipe = catalog.recipe(plain.model)
         own = [catalog.launched_method(each.setting.method) for each in written]
         asked = [catalog.launched_method(canonical_method(each)) for each in self.methods]
-        for name in dict.fromkeys(asked or own or [each.name for each in recipe.methods]):
-            method = recipe.method(name) or catalog.bare_method(name)
+        recipe_for = partial(_recipe, plain.model, len(plain.gpus) or 1)
+        if self.draft_model:
+            if len(asked) > 1:
+                raise UsageError("--draft-model is for one --method")
+            method = recipe_for(next(iter(asked), None), self.draft_model).methods[0]
+            first = replace(plain, setting=method.setting(method.lengths[0]))
+            yield from self._at_each_length([first], method)
+            return
+        for name in dict.fromkeys(asked or own or [each.name for each in recipe_for().methods]):
             models = [each for each, its in zip(written, own, strict=True) if its == name]
+            recipe = catalog.recipe(plain.model) if models else recipe_for(name)
+            method = recipe.method(name) or catalog.bare_method(name)
             if not models and name != PLAIN:
-                if not recipe.method(name) and name not in _NEED_NO_CHECKPOINT:
-                    raise UsageError(
-                        f"there is no recipe for --method {name!r} with {plain.model}; use one of "
-                        f"{', '.join(_available(recipe))}, or a policy file that has such an engine"
-                    )
                 models = [replace(plain, setting=method.setting(method.lengths[0]))]
             yield from self._at_each_length(models, method)
 
@@ -176,5 +183,18 @@ class Choices:
             yield from (each for each in models if each.setting.live)
 
 
-def _available(recipe: catalog.Target) -> list[str]:
-    return sorted({*(each.name for each in recipe.methods), *_NEED_NO_CHECKPOINT})
+def _recipe(
+    model: str,
+    gpus: int | None,
+    method: str | None = None,
+    draft_model: str | None = None,
+    note: bool = False,
+) -> catalog.Target:
+    notes: list[str] = []
+    try:
+        recipe = recipes.resolve(model, notes.append, method, draft_model, gpus)
+    except recipes.RecipeError as error:
+        raise UsageError(str(error)) from None
+    for text in notes if note else ():
+        say(f"note: {printable(text)}")
+    return recipe

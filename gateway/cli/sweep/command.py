@@ -89,6 +89,7 @@ def sweep(
         Words, option("[METHOD=]URL", "A running engine. Repeat for each; one must be plain.")
     ] = None,
     method: Annotated[Words, option("NAMES", "Methods to launch, like mtp,dflash.")] = None,
+    draft_model: Annotated[str | None, option("MODEL", "Measure this draft checkpoint.")] = None,
     lengths: Annotated[Words, option("NUMBERS", "Draft lengths, like 3,7, or all.")] = None,
     launch_each_length: Annotated[
         bool, typer.Option("--launch-each-length", help="Don't pin lengths in one live engine.")
@@ -137,6 +138,7 @@ def sweep(
         tuple(numbers("--gpus", gpus, 0, 1023)),
         files.logs,
         not launch_each_length,
+        draft_model,
     )
     subjects = uvloop.run(choices.subjects())
     conditions = Conditions(

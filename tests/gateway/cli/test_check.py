@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from engines.launch.preflight import checkpoints, machine, pool
+from engines.launch import checkpoints
+from engines.launch.preflight import machine, pool
 from gateway.errors import UsageError
 from tests.support.checking import bare_machine, run  # noqa: F401
 

@@ -88,7 +88,11 @@ def test_a_file_is_overwritten_only_by_force_and_standard_output_writes_none():
     [
         ([], "moonshotai/Kimi-K2.5"),
         (["--target", "Kimi-K2.5", "--gpus", 2], "takes 4 GPUs, and there are 2"),
-        (["--target", "Qwen3-8B", "--method", "mtp"], "use: dspark, dflash, eagle3, ngram, plain"),
+        (["--target", "Qwen3-8B", "--method", "mtp"], "no MTP layers.*use: eagle3, dflash, dsp"),
+        (["--target", "Qwen3-8B", "--gpus", 16], "at most 8 GPUs, not 16.*kubernetes.md"),
+        (["--target", "a", "--draft-model", "me/mine"], "add --method"),
+        (["--target", "a", "--draft-model", "me/mine", "--method", "ngram"], "goes with --method"),
+        (["--target", "a", "--draft-model", "./none", "--method", "dflash"], "there is no folder"),
         (["--target", "a\nb"], "neither a model's name nor a folder"),
         (["--target", "a", "--out", "no/folder.yaml"], "cannot write"),
     ],

@@ -1,0 +1,1 @@
+"""`draftgate init`: writes the commented policy file that a pool starts from."""
