@@ -94,9 +94,11 @@ def _verdict(
         return _say("even", "No engine speculates", detail)
     if overall["stale"]:
         detail = "The figures are from the last requests, and may no longer hold."
-        return _say("unknown", f"No traffic for {_span(overall['age'])}", detail, source)
+        return _say("unknown", f"No traffic for {span(overall['age'])}", detail, source)
     if overall["speedup"] is None:
-        return _say("unknown", "The speedup is not known yet", source or "It needs more requests.")
+        cure = "Run one engine plain, or with live lengths, and set `holdout.share`."
+        detail = f"{source} {cure}" if source else "It needs more requests."
+        return _say("unknown", "The speedup is not known yet", detail)
     headline = {
         "pays": "Speculation is paying",
         "even": "Speculation about breaks even",
@@ -118,10 +120,12 @@ def _contrast(workloads: Mapping[str, Json]) -> str:
     return f"It gains most on {best}, and least on {worst}."
 
 
-def _span(seconds: float) -> str:
+def span(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.0f} h" if seconds < 172_800 else f"{seconds / 86_400:.0f} days"
 
 
 def _say(payoff: str, headline: str, detail: str, source: str = "") -> dict[str, str]:

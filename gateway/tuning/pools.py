@@ -16,6 +16,7 @@ from gateway.tuning.targets import Surroundings, Target, target_name
 from policies.planning.evidence import Loads, Memory
 from policies.planning.lengths import (
     ADAPTIVE,
+    UNDECLARED,
     drafts_a_block,
     family,
     live_choices,
@@ -30,8 +31,6 @@ from policies.planning.tuner import Tuner
 from policies.requests import UNCLASSIFIED
 from policies.routing.router import Router
 from policies.settings import INFERRED, Setting
-
-UNDECLARED = "as_on_engine"  # the option that stands for a config which the gateway can't see
 
 
 def group(fleet: Fleet) -> dict[str, list[Upstream]]:

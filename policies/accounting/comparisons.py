@@ -138,8 +138,8 @@ class Comparer:
         if basis == "measured":
             note = f"against {measured_on}{what}, at about {load:.0f} at a time"
         elif latest.engine in self._engines:
-            note = f"from {latest.engine}{what}, extended from {latest.load:.0f} at a time"
-            note += f" to this traffic at {load:.0f}"
+            note = f"from {latest.engine}{what}, which last ran {latest.load:.0f} at a time"
+            note += f" and not {load:.0f}"
         else:
             note = f"from an engine that ran earlier{what}"
         done[-2:] = 0

@@ -10,6 +10,7 @@ from policies.settings import Setting
 
 SCHEDULE = "num_speculative_tokens_per_batch_size"
 ADAPTIVE = "enable_adaptive_verification"
+UNDECLARED = "as_on_engine"  # the option that stands for a config which the gateway can't see
 
 # The lengths of the published MI300X sweeps. A block of 16 holds 15 drafts.
 _ONE_BY_ONE = (1, 2, 3, 4, 5, 6, 7)
@@ -29,6 +30,8 @@ def name_among(setting: Setting, others: Iterable[Setting]) -> str:
     name = setting.label
     if setting.drafter and any(each.drafter != setting.drafter for each in alike):
         name += f" ({setting.drafter})"
+    if (engine := json.loads(setting.options).get(UNDECLARED)) and len(set(alike)) > 1:
+        name += f" as on {engine}"
     if is_adaptive(setting) and not all(map(is_adaptive, alike)):
         name += " with adaptive verification"
     return name

@@ -135,7 +135,7 @@ def _findings(
             found.append(f"{setting.label} leaves KV memory for only {each.slots:.0f} sequences.")
             break
     if not situation.mixed:
-        found.append("Only uniform pools were considered: routing is not adaptive, or has rules.")
+        found.append("Only uniform pools were considered, since routing can't favour an engine.")
     return found
 
 

@@ -13,9 +13,8 @@ from engines.sweep.journal import FORMAT_VERSION, UNKNOWN
 from gateway.cli.advise.sheets import SheetRow, read_sheet
 from gateway.config.engines import Speculative, canonical_method
 from gateway.errors import UsageError
-from gateway.tuning.pools import UNDECLARED
 from policies.planning.curves import Point
-from policies.planning.lengths import looks_up
+from policies.planning.lengths import UNDECLARED, looks_up
 from policies.requests import canonical_name
 from policies.settings import INFERRED, PLAIN, Setting
 

@@ -84,7 +84,7 @@ class Look:
         if not engines:
             which = " with these addresses as their `instance`" * bool(named)
             raise NoGateway(f"that Prometheus has no vLLM series{which} in that time")
-        return engines, end - start
+        return engines, max(each.work.seconds for each in engines)
 
 
 def _time(flag: str, text: str, now: float) -> float:

@@ -53,14 +53,22 @@ def read_range(url: str, match: str, start: float, end: float) -> list[Observed]
     match = match.strip().removeprefix("{").removesuffix("}").strip(", ")
     if match and not re.fullmatch(f"{_MATCHER}(,{_MATCHER})*", match):
         raise UsageError("""--match takes label matchers, like 'job="vllm",namespace="prod"'""")
-    step = ceil((end - start) / _POINTS)
     query = f"{{__name__=~{json.dumps(_NAMES)},{match}}}"
-    span = {"start": f"{end - (end - start) // step * step:.3f}", "end": f"{end:.3f}"}
+    while True:
+        step = ceil((end - start) / _POINTS)
+        span = {"start": f"{end - (end - start) // step * step:.3f}", "end": f"{end:.3f}"}
+        found = _ask(url, {"query": query, "step": str(step), **span})
+        # Engines that ran for a small part of the range would have too few points, or just one.
+        times = [time for series in found for time, _ in series.values] or [start, end]
+        first, last = max(min(times) - step, start), min(max(times) + step, end)
+        if step == 1 or not 0 < last - first < (end - start) / 2:
+            break
+        start, end = first, last
     # By engine, time and series. An engine that two jobs scrape then still counts once.
     pages: defaultdict[str, defaultdict[float, dict[str, str]]] = defaultdict(
         lambda: defaultdict(dict)
     )
-    for series in _ask(url, {"query": query, "step": str(step), **span}):
+    for series in found:
         labels = series.metric
         name = re.sub("^vllm_", "vllm:", labels.get("__name__", ""))
         labels |= {"reason": ""} if "mode" in labels and "reason" not in labels else {}

@@ -51,7 +51,8 @@ def contents(report: Json) -> list[Block]:
 def _answer(report: Json) -> str:
     speedup, saved, money = report["speedup"], report["gpu_hours_saved"], report["money_saved"]
     if not speedup["value"]:
-        return "The speedup is not known: there was nothing to compare with. Set `holdout.share`."
+        fix = "Run one engine plain, or with live lengths, and set `holdout.share`."
+        return f"The speedup is not known: there was nothing to compare with. {fix}"
     words = (
         f"Speedup {_ranged(speedup, '×')}, {speedup['basis']}. GPU-hours saved: {_ranged(saved)}"
     )

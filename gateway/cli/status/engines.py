@@ -15,6 +15,7 @@ from gateway.cli.observing.engines import Observed
 from gateway.cli.observing.options import Look
 from gateway.cli.status.overview import bars, duration, figure, table_of, text
 from gateway.monitoring.counts import total
+from gateway.monitoring.verdicts import span
 from policies.accounting import ledger
 from policies.accounting.comparisons import BASELINES, Comparer, Stint
 from policies.accounting.work import Work
@@ -102,7 +103,7 @@ def _engine(engine: Observed) -> dict[str, Any]:
 
 def picture(state: Mapping[str, Any]) -> Group:
     source = "Prometheus" if state["source"] == "prometheus" else "the engines' /metrics"
-    parts = [text(f"From {source}, over {state['seconds']:,.0f} s, all workloads together.", "dim")]
+    parts = [text(f"From {source}, over {span(state['seconds'])}, all workloads together.", "dim")]
     for engine in state["engines"]:
         if engine["problem"]:
             parts.append(text(f"{engine['url']}: {engine['problem']}", "red"))
@@ -126,7 +127,8 @@ def _model(model: Mapping[str, Any], state: Mapping[str, Any]) -> Iterator[Rende
         words += f", {speedup['basis']} against {BASELINES[speedup['baseline']]}"
     else:
         words = "the speedup is not known without a plain engine of this model to compare with"
-        if catalog.find(model["model"] or "") and any(INFERRED in e["setting"] for e in engines):
+        unnamed = any(each["setting"].startswith(Setting(INFERRED).label) for each in engines)
+        if unnamed and catalog.find(model["model"] or ""):
             words += ". For an estimate from published figures, give --engine METHOD=URL"
     yield text(f"{model['model'] or 'The model'}: ", "bold") + text(words)
     figures = ["running", "waiting", "KV", "tokens/s", "step", "tokens/step", "accepted"]

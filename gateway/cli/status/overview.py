@@ -83,10 +83,9 @@ def _verdict(state: Json) -> Iterator[RenderableType]:
         headline = f"{model}: " * bool(model) + verdict["headline"]
         if overall["speedup"]:
             was = "it was " * overall.get("stale", False)
-            headline += f": {was}{overall['speedup']:.2f}x as fast as plain ({overall['basis']})"
-            headline += (
-                ", within {low:.2f} to {high:.2f}".format(**overall) if "low" in overall else ""
-            )
+            bounds = ", from {low:.2f} to {high:.2f}".format(**overall) if "low" in overall else ""
+            headline += f": {was}{overall['speedup']:.2f}x the capacity of plain engines"
+            headline += f" ({overall['basis']}){bounds}"
         yield text(headline, f"bold {_TONES.get(verdict['payoff'], '')}")
         yield text(verdict["detail"])
     if state.get("bypassed"):
@@ -95,7 +94,9 @@ def _verdict(state: Json) -> Iterator[RenderableType]:
         failed = round(recent["failures_per_second"] * recent["seconds"])
         yield text(
             f"Last {recent['seconds']:.0f} s: {recent['output_tokens_per_second']:,.0f} tokens/s, "
-            f"{recent['requests_per_second']:,.2f} requests/s, {failed} failed"
+            f"{recent['requests_per_second']:,.2f} requests/s"
+            + f", {failed} failed"
+            * bool(failed or not state.get("bypassed"))
         )
     names = {"first_token_time": "TTFT", "token_time": "TPOT", "duration": "whole"}
     if latencies := [
@@ -144,7 +145,7 @@ def _engines(state: Json) -> Iterator[RenderableType]:
             text(engine["name"]),
             text(engine.get("label") or engine["setting"]),
             text(engine["status"], _TONES.get(engine["status"], "")),
-            text(engine["in_flight"]),
+            text(max(engine["in_flight"], (engine["running"] or 0) + (engine["waiting"] or 0))),
             figure(length.get("mean"), "{:.1f}"),
             text(length.get("mode"), _TONES.get(length.get("mode"), "")),
             text(duration(engine["step_time"])),

@@ -113,8 +113,12 @@ def _by_workload(entry: Row, rows: Mapping[str, Row]) -> dict[str, Row]:
     weights = [(name, seen * parts[name].seconds / seconds, factors[name]) for name in factors]
     found: defaultdict[str, Row] = defaultdict(new_row)
     for name, share, factor in [*weights, *[(UNCLASSIFIED, 1 - seen, 1.0)] * (seen < 1)]:
-        for key, value in entry.items():
-            found[name][key] += value * share * (factor if key in (PLAIN, LOW, HIGH) else 1.0)
+        for key in entry.keys() - {TOKENS}:
+            found[name][key] += entry[key] * share * (factor if key in (PLAIN, LOW, HIGH) else 1.0)
+    for name in factors:
+        found[name][TOKENS] = parts[name].tokens
+    if seen < 1:
+        found[UNCLASSIFIED][TOKENS] += (1 - seen) * entry[TOKENS]
     return found
 
 

@@ -69,6 +69,7 @@ async def test_status_and_advice_come_from_the_engines_metrics(fleet):
         "status", "--engine", urls[1], "--engine", gone, "--seconds", 0.2, as_json=False
     )
     assert f"{urls[1]}  drafter-1" in text and gone in text and "not known without a plain" in text
+    assert "give --engine METHOD=URL" in text
     advice = await run("advise", "--engine", f"mtp={urls[1]}", "--seconds", 1)
     assert (advice["direction"], advice["pool"][0]["method"]) == ("longer", "mtp")
     assert f"({min(advice['probability'], 0.99):.0%})" in advice["summary"]
@@ -146,6 +147,8 @@ async def test_the_same_figures_come_from_a_real_prometheus(fleet, tmp_path):
                 return await asyncio.sleep(0.5)
 
             check(await until(scraped, 60), fleet)
+            week = await run("status", "--prometheus", url, "--since", "7d")
+            assert week["seconds"] < 100 and all(each["requests"] for each in week["engines"])
             flags = "--prometheus", url, "--seconds", 30, "--match", 'job="vllm"'
             advice = await run("advise", *flags, "--engine", f"mtp={targets[1]}")
             assert (advice["direction"], advice["engines"]) == ("longer", [targets[1]])

@@ -250,7 +250,7 @@ async def test_requests_are_found_filtered_and_paused_and_models_are_apart(stack
     await page.get_by_label("Filter by model").select_option(MODEL)
     await expect(ids).to_have_count(3)
 
-    await page.get_by_role("button", name="Pause").press("Enter")
+    await page.locator("#requests").get_by_role("button", name="Pause").press("Enter")
     assert not await shown_after_two_looks("while-paused")
     await page.keyboard.press("Enter")
     await expect(ids.first).to_have_text("while-paused")

@@ -12,7 +12,7 @@ export function trendsView(overview, history) {
   const timed = history.figures.token_time_p50?.some(Boolean) || !history.figures.duration_p50?.some(Boolean);
   return [
     throughput(overview, history),
-    requests(recent, history),
+    requests(overview, history),
     latency("Time to first token", "first_token_time", recent, history),
     timed
       ? latency("Time per output token", "token_time", recent, history)
@@ -47,7 +47,7 @@ function throughput({ recent, workloads }, history) {
   return tile("Throughput", figure, "tokens/s", history, series, { stacked: true, show: number, tick: short });
 }
 
-function requests(recent, history) {
+function requests({ recent, bypassed }, history) {
   const [all, refused, failed] = ["requests", "refusals", "failures"].map((name) =>
     smooth(history.figures[`${name}_per_second`], history.step),
   );
@@ -57,7 +57,7 @@ function requests(recent, history) {
     { name: "failed", colour: "var(--bad)", values: failed },
   ];
   const failures = Math.round(recent.failures_per_second * recent.seconds);
-  const aside = ["a second · ", failures ? h("b.bad", `${failures} failed`) : "none failed"];
+  const aside = failures ? ["a second · ", h("b.bad", `${failures} failed`)] : `a second${bypassed ? "" : " · none failed"}`;
   return tile("Requests", number(recent.requests_per_second), aside, history, series, { stacked: true, show: number });
 }
 
