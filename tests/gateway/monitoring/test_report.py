@@ -61,11 +61,7 @@ async def test_the_report_gives_the_saving_for_each_workload_with_its_changes(ju
     assert sum(each["gpu_hours_saved"]["value"] for each in workloads) == pytest.approx(saved)
     assert sum(each["requests"] for each in workloads) == len(gateway.ended)
     made = [
-        sum(
-            call.outcome.output_tokens
-            for call in gateway.ended
-            if call.request.label.workload == name
-        )
+        sum(call.outcome.output_tokens for call in gateway.ended if call.request.workload == name)
         for name in ("chat", "code", "math", "tool_use")
     ]
     assert [each["output_tokens"] for each in workloads] == made
