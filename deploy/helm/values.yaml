@@ -56,7 +56,7 @@ engines:
     maxNumSeqs: 256
     liveLength: true  # loads draftgate's plugin into the engines that speculate
     tune: "true"  # the annotation draftgate/tune: "true", "hand-over" or "false"
-    strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}  # assumes that no GPU is spare
+    strategy: {}  # by default, pods are replaced one at a time: in place, or first on policy.tuning.extra_gpu
     minReadySeconds: 10  # for every balancer to find a new pod, before a rollout ends an old one
     startupTimeout: 3600  # seconds for a pod, or a canary, to download and load its model
     drainTimeout: 120  # seconds that a stopping pod gives its streams, which SIGTERM would cut

@@ -11,7 +11,7 @@ from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 from lightkube.generic_resource import create_namespaced_resource
 from lightkube.types import PatchType
 
-from gateway.kubernetes.objects import ApiFailure, Json
+from gateway.kubernetes.objects import MANAGER, ApiFailure, Json
 
 _KINDS: dict[str, Any] = {
     kind: create_namespaced_resource(group, version, kind, f"{kind.lower()}s")
@@ -33,7 +33,7 @@ class Api:
         path = os.environ.get("KUBECONFIG", "").partition(os.pathsep)[0]
         try:
             config = KubeConfig.from_file(path) if path else KubeConfig.from_service_account()
-            self._client = AsyncClient(config, field_manager="draftgate", trust_env=False)
+            self._client = AsyncClient(config, field_manager=MANAGER, trust_env=False)
         except (ConfigError, OSError, yaml.YAMLError, ValueError, LookupError, TypeError) as error:
             # A parser's complaint may quote a token.
             cause = error if isinstance(error, ConfigError | OSError) else "it is not a kubeconfig"
@@ -70,10 +70,10 @@ class Api:
             return dict(await self._client.get(_KINDS[kind], name, namespace=namespace))
         return None
 
-    async def create(self, kind: str, namespace: str, body: Json) -> Json:
+    async def create(self, kind: str, namespace: str, body: Json, dry_run: bool = False) -> Json:
         placed = body | {"metadata": body["metadata"] | {"namespace": namespace}}
         with _translated():
-            return dict(await self._client.create(_KINDS[kind](placed)))
+            return dict(await self._client.create(_KINDS[kind](placed), dry_run=dry_run))
 
     async def patch(self, kind: str, namespace: str, name: str, patch: Json) -> Json:
         """A strategic merge. With a `resourceVersion`, it fails with 409 on any other."""

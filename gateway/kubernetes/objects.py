@@ -1,9 +1,11 @@
 """What the gateway reads from pods and Deployments. They stay plain JSON, so no field is lost."""
 
+import json
 from typing import Any
 
 Json = dict[str, Any]
 
+MANAGER = "draftgate"  # in `managedFields`, where the API server notes who wrote each field
 CANARY = "draftgate/canary"  # a label of the pods that the tuner makes
 CHECKED = "draftgate/checked"  # their readiness gate, which opens once their answers are right
 
@@ -17,6 +19,9 @@ _GITOPS = {  # the labels, annotations and field managers by which each marks wh
         *("kustomize-controller", "helm-controller"),
     },
 }
+
+_APPLIERS = ("helm", "kubectl-client-side-apply")  # that apply a manifest, but not server-side
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 class ApiFailure(Exception):
@@ -44,6 +49,31 @@ def name_of(resource: Json) -> str:
 
 def annotation(resource: Json, key: str) -> str:
     return str(at(resource, "metadata", "annotations", key, default=""))
+
+
+def own_annotation(resource: Json, key: str) -> str:
+    """Empty if another wrote it. `kubectl rollout undo` brings back a revision's annotations."""
+    writers = _writers(resource, "f:metadata", "f:annotations", f"f:{key}")
+    return "" if any(each["manager"] != MANAGER for each in writers) else annotation(resource, key)
+
+
+def is_applied(deployment: Json, container: Json) -> bool:
+    """Whether a manifest has been applied that gives the container its present arguments."""
+    path = ("spec", "template", "spec", "containers")
+    key = f'k:{{"name":"{container["name"]}"}}'
+    writers = _writers(deployment, *(f"f:{each}" for each in path), key, "f:args")
+    if any(each["operation"] == "Apply" or each["manager"] in _APPLIERS for each in writers):
+        return True
+    try:  # `kubectl apply` does not claim a field that it finds as it should be
+        applied = at(json.loads(annotation(deployment, _LAST_APPLIED)), *path, default=[])
+        return any(each.get("args") == container.get("args") for each in applied)
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        return False
+
+
+def _writers(resource: Json, *path: str) -> list[Json]:
+    entries = at(resource, "metadata", "managedFields", default=[])
+    return [each for each in entries if at(each, "fieldsV1", *path) is not None]
 
 
 def condition(resource: Json, kind: str) -> Json:
@@ -106,6 +136,14 @@ def is_rolled_out(deployment: Json) -> bool:
     status, wanted = deployment.get("status", {}), deployment["spec"]["replicas"]
     counts = (status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas"))
     return _is_observed(deployment) and all(count == wanted for count in counts)
+
+
+def may_lack_pods(deployment: Json) -> bool:
+    """Whether it has no pod available, or has old ones that a rollout is about to end."""
+    status = deployment.get("status", {})
+    replacing = status.get("updatedReplicas", 0) != status.get("replicas", 0)
+    lacking = replacing or not status.get("availableReplicas") or not _is_observed(deployment)
+    return lacking and deployment["spec"]["replicas"] > 0
 
 
 def is_stuck(deployment: Json) -> bool:

@@ -8,7 +8,7 @@ from gateway.tuning.controls.board import Board
 from gateway.tuning.journal import History
 from gateway.tuning.pools import Pool, is_allowed
 from gateway.tuning.status import hold
-from gateway.tuning.targets import Target, target_name
+from gateway.tuning.targets import TuningTarget, target_name
 from policies.planning.tuner import Action, Decision
 from policies.settings import Setting
 
@@ -45,11 +45,11 @@ class Guard:
         watch = self._watches.get(name)
         return watch is not None and any(time.time() - at < _RECENT for at in watch.crashes)
 
-    def at_launch(self, target: Target, config: Config) -> Reversal | None:
+    def at_launch(self, target: TuningTarget, config: Config) -> Reversal | None:
         """For an engine that is about to start anyway."""
         return self._unwanted(target, config) or _withdrawn(target, config, [])
 
-    def look(self, target: Target, pool: Pool | None, config: Config) -> Reversal | None:
+    def look(self, target: TuningTarget, pool: Pool | None, config: Config) -> Reversal | None:
         """Call this every few seconds."""
         if target.setting != target.setting_after(target.history):
             kept = target.setting_after(target.history)
@@ -67,7 +67,7 @@ class Guard:
         spared = target.is_deployment or any(target_name(e) != target.name for e in peers)
         return _withdrawn(target, config, pool.targets) if spared or target.spare else None
 
-    def _unwanted(self, target: Target, config: Config) -> Reversal | None:
+    def _unwanted(self, target: TuningTarget, config: Config) -> Reversal | None:
         if target.history and config.tuning.mode == "off":
             return _reversal(target, (), "is undone, since `tuning.mode` is off")
         orders = [self._board.undoing(target.name, step.time) for step in target.history]
@@ -77,7 +77,7 @@ class Guard:
             return _reversal(target, left, why or f"gives way, as {order.note}")
         return None
 
-    def _crashing(self, target: Target, pool: Pool | None) -> Reversal | None:
+    def _crashing(self, target: TuningTarget, pool: Pool | None) -> Reversal | None:
         now, watch = time.time(), self._watches.get(target.name)
         if watch is None or watch.setting != target.setting:
             watch = self._watches[target.name] = _Watch(target.setting, target.crashes)
@@ -92,14 +92,14 @@ class Guard:
         return _reversal(target, (), why, unfit=True)
 
 
-def _withdrawn(target: Target, config: Config, kin: list[Target]) -> Reversal | None:
+def _withdrawn(target: TuningTarget, config: Config, kin: list[TuningTarget]) -> Reversal | None:
     if not target.history or not config.tuning.acts:
         return None
     allowed = is_allowed(target.setting, target, kin, config)
     return None if allowed else _reversal(target, (), "is no longer a candidate")
 
 
-def _reversal(target: Target, history: History, why: str, unfit: bool = False) -> Reversal:
+def _reversal(target: TuningTarget, history: History, why: str, unfit: bool = False) -> Reversal:
     reason = f"{target.setting.label}, which was kept earlier, {why}"
     setting = target.setting_after(history)
     decision = Decision(target.name, Action.ROLL_BACK, target.setting, setting, reason)

@@ -12,7 +12,7 @@ from gateway.pool.fleet import Fleet
 from gateway.pool.upstreams import Upstream
 from gateway.tuning.controls.board import Board
 from gateway.tuning.journal import TuningJournal
-from gateway.tuning.targets import Surroundings, Target, target_name
+from gateway.tuning.targets import Surroundings, TuningTarget, target_name
 from policies.planning.evidence import Loads, Memory
 from policies.planning.lengths import (
     ADAPTIVE,
@@ -70,7 +70,7 @@ class Pool:
     def __init__(self, name: str, memory: Memory, config: Config) -> None:
         self.name = name
         self.upstreams: list[Upstream] = []
-        self.targets: list[Target] = []  # that its engines belong to
+        self.targets: list[TuningTarget] = []  # that its engines belong to
         self.heard = 0.0  # the time of what it last took from other replicas' memories
         self.config = config  # under which its memory was last checked
         self.loads = Loads()
@@ -83,7 +83,7 @@ class Pool:
     def upstream(self, name: str) -> Upstream | None:
         return next((upstream for upstream in self.upstreams if upstream.name == name), None)
 
-    def target_of(self, engine: str) -> Target | None:
+    def target_of(self, engine: str) -> TuningTarget | None:
         name = target_name(upstream) if (upstream := self.upstream(engine)) else None
         return next((target for target in self.targets if target.name == name), None)
 
@@ -117,7 +117,7 @@ class Pool:
         )
 
     def tunable(
-        self, situation: Situation, free: Sequence[Target], fleet: Fleet, config: Config
+        self, situation: Situation, free: Sequence[TuningTarget], fleet: Fleet, config: Config
     ) -> Situation:
         """The same, for a tuner: it can change only these targets, and only as declared."""
         irreplaceable = _irreplaceable(self.upstreams, fleet)
@@ -159,7 +159,7 @@ class Pools:
         around: Surroundings,
         router: Router,
         journal: TuningJournal,
-        targets: Callable[[], list[Target]],
+        targets: Callable[[], list[TuningTarget]],
         board: Board,
     ) -> None:
         self._config, self._fleet, self._meters = around.config, around.fleet, Meters(router)
@@ -221,7 +221,9 @@ class Pools:
             memory.rested_from = max(memory.rested_from or 0, heard.rested_from or 0) or None
 
 
-def is_allowed(setting: Setting, target: Target, kin: Sequence[Target], config: Config) -> bool:
+def is_allowed(
+    setting: Setting, target: TuningTarget, kin: Sequence[TuningTarget], config: Config
+) -> bool:
     """Whether the policy file still offers this setting to a target. `kin` are its pool's."""
     names = list(target.models)
     entries = [engine for engine in config.engines if engine.model in (None, *names)]
@@ -231,7 +233,7 @@ def is_allowed(setting: Setting, target: Target, kin: Sequence[Target], config: 
 def _candidates(
     config: Config,
     entries: list[EngineConfig],
-    targets: Sequence[Target],
+    targets: Sequence[TuningTarget],
     names: list[str],
     running: list[Setting],
 ) -> list[Setting]:

@@ -24,7 +24,7 @@ from gateway.tasks import background
 from gateway.tuning.adviser import Question
 from gateway.tuning.changes.deployments import Deployments
 from gateway.tuning.changes.processes import Processes
-from gateway.tuning.controls.board import Board, Proposal
+from gateway.tuning.controls.board import Board, OpenProposal
 from gateway.tuning.controls.orders import Desk, Verb
 from gateway.tuning.controls.stores import InConfigMap, InRedis
 from gateway.tuning.guard import Guard
@@ -32,7 +32,7 @@ from gateway.tuning.journal import TuningJournal
 from gateway.tuning.pools import Pools
 from gateway.tuning.replies import joined
 from gateway.tuning.status import Status, difference, obstacle
-from gateway.tuning.targets import Driver, Overtaken, Surroundings, Target
+from gateway.tuning.targets import Driver, Overtaken, Surroundings, TuningTarget
 from gateway.tuning.turns import LOOK, Turns
 from policies.planning.tuner import Action, Decision
 from policies.routing.router import Router
@@ -153,7 +153,7 @@ class Tuning:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._board.sync(), _SHARE)
 
-    def _targets(self) -> list[Target]:
+    def _targets(self) -> list[TuningTarget]:
         return [target for driver in self._drivers for target in driver.targets()]
 
     def _questions(self) -> list[Question]:
@@ -256,7 +256,7 @@ class Tuning:
         if decision.action is Action.HAND_OVER and self._turns.trial:
             model, target = self._turns.trial.pool.model, self._turns.trial.target
             self._board.propose(
-                target, Proposal(secrets.token_hex(3), time.time(), model, decision)
+                target, OpenProposal(secrets.token_hex(3), time.time(), model, decision)
             )
         await self._save()
         await self._deployments.announce(decision)

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from gateway.config.tuning import TuningConfig
-from gateway.tuning.controls.board import Board, Proposal
+from gateway.tuning.controls.board import Board, OpenProposal
 from gateway.tuning.journal import MAX_DECISIONS, TimedDecision
 from gateway.tuning.pools import Pool
-from gateway.tuning.targets import Target
+from gateway.tuning.targets import TuningTarget
 from policies.settings import Setting
 
 Json = dict[str, Any]
@@ -35,7 +35,7 @@ def hold(board: Board, tuning: TuningConfig) -> str | None:
     return None
 
 
-def obstacle(target: Target, board: Board) -> str | None:
+def obstacle(target: TuningTarget, board: Board) -> str | None:
     """Why the tuner leaves a target alone, until a person acts."""
     if order := board.pinned(target.name):
         return f"it was pinned at {date(order.time)}" + (f", as {order.note}" if order.note else "")
@@ -45,7 +45,7 @@ def obstacle(target: Target, board: Board) -> str | None:
     return target.obstacle
 
 
-def difference(target: Target) -> str | None:
+def difference(target: TuningTarget) -> str | None:
     if target.setting == target.declared:
         return None
     kept = target.setting == target.setting_after(target.history)
@@ -63,7 +63,7 @@ class Status:
     patch_for: Callable[[str, Setting], Json | None]
 
     def describe(
-        self, pools: Iterable[Pool], targets: Sequence[Target], own: Sequence[TimedDecision]
+        self, pools: Iterable[Pool], targets: Sequence[TuningTarget], own: Sequence[TimedDecision]
     ) -> Json:
         board, running = self.board, self.board.running
         waits = [
@@ -119,7 +119,7 @@ class Status:
             return f"resting after a trial, until {date(rests_until)}"
         return "no change is worth a restart at this load" if tuner.is_settled else None
 
-    def _target(self, target: Target) -> Json:
+    def _target(self, target: TuningTarget) -> Json:
         return {
             "name": target.name,
             "kind": "deployment" if target.is_deployment else "process",
@@ -131,7 +131,7 @@ class Status:
             "changes": [{**_when(each.time), "to": each.setting.label} for each in target.history],
         }
 
-    def _proposal(self, proposal: Proposal) -> Json:
+    def _proposal(self, proposal: OpenProposal) -> Json:
         decision = proposal.decision
         patch = self.patch_for(decision.engine, decision.after) if proposal.is_patch else None
         namespace, _, name = decision.engine.partition("/")

@@ -1,6 +1,6 @@
 """What the tuner needs of a way to change engines.
 
-A trial calls its `Change` in this order, and `check` all the while:
+A trial calls its `TrialSteps` in this order, and `check` all the while:
 
     make_room → start → admit → (the tuner compares) → keep → close
                   └────────┴──── it fails or loses ──→ undo → close
@@ -38,7 +38,7 @@ class Failed(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class TuningTarget:
     """What has one setting: a launched engine, or a Deployment with all its pods."""
 
     name: str  # a Deployment's is NAMESPACE/NAME
@@ -82,7 +82,7 @@ class Surroundings:
     blame: Callable[[str, Setting], None]  # notes that a setting failed on a target
 
 
-class Change(Protocol):
+class TrialSteps(Protocol):
     """One trial on one target, and any that follow straight on from it."""
 
     engine: str  # the name in the pool of what runs the candidate
@@ -114,15 +114,15 @@ class Change(Protocol):
 
 
 class Driver(Protocol):
-    def targets(self) -> list[Target]: ...
+    def targets(self) -> list[TuningTarget]: ...
 
     def edited(self) -> list[str]:
         """The targets whose setting a person has written since the last call."""
 
-    def change(self, target: Target) -> Change: ...
+    def change(self, target: TuningTarget) -> TrialSteps: ...
 
-    async def revert(self, target: Target, history: History, decision: Decision) -> None:
+    async def revert(self, target: TuningTarget, history: History, decision: Decision) -> None:
         """Undo the changes after these, and record the decision if this call was the one to."""
 
-    def leftovers(self) -> list[Change]:
+    def leftovers(self) -> list[TrialSteps]:
         """Trials that a gateway has begun and not closed."""

@@ -15,11 +15,11 @@ from gateway.tuning.status import hold
 from gateway.tuning.targets import (
     POLL,
     CalledOff,
-    Change,
     Failed,
     Overtaken,
     Surroundings,
-    Target,
+    TrialSteps,
+    TuningTarget,
 )
 from policies.planning.tuner import Action, Decision
 from policies.settings import Setting
@@ -36,8 +36,8 @@ class TrialRun:
         board: Board,
         lease: Lease,
         pool: Pool,
-        target: Target,
-        change: Change,
+        target: TuningTarget,
+        change: TrialSteps,
     ) -> None:
         assert pool.tuner.trial is not None
         self.target, self.pool, self.engine = target, pool, change.engine

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from gateway.cluster.state.lease import Lease
-from gateway.tuning.controls.board import Board, Proposal
+from gateway.tuning.controls.board import Board, OpenProposal
 from gateway.tuning.guard import Guard
 from gateway.tuning.pools import Pool, Pools, is_allowed
 from gateway.tuning.status import hold, obstacle
-from gateway.tuning.targets import Driver, Surroundings, Target
+from gateway.tuning.targets import Driver, Surroundings, TuningTarget
 from gateway.tuning.trials import Decisions, TrialRun
 from policies.planning.plans import Situation
 
@@ -113,12 +113,12 @@ class Turns:
         pool.tuner.drop(time.time())
         if target := pool.target_of(decisions[0].engine):
             decision = replace(decisions[0], engine=target.name)
-            proposal = Proposal(secrets.token_hex(3), time.time(), pool.model, decision)
+            proposal = OpenProposal(secrets.token_hex(3), time.time(), pool.model, decision)
             self._board.propose(target, proposal)
             await self._board.sync()
         return []
 
-    async def _begin(self, pool: Pool, target: Target, proposal: Proposal) -> Decisions:
+    async def _begin(self, pool: Pool, target: TuningTarget, proposal: OpenProposal) -> Decisions:
         situation, now = self._situation(pool), time.time()
         own = [each.name for each in situation.engines if each.changeable] if situation else []
         engine = next((name for name in own if pool.target_of(name) == target), None)
@@ -175,10 +175,10 @@ class Turns:
             return replace(situation, candidates=tuple(allowed))
         return None
 
-    def _free(self, pool: Pool) -> list[Target]:
+    def _free(self, pool: Pool) -> list[TuningTarget]:
         return [target for target in pool.targets if not obstacle(target, self._board)]
 
-    def _proposed(self, pool: Pool) -> tuple[Target, Proposal] | None:
+    def _proposed(self, pool: Pool) -> tuple[TuningTarget, OpenProposal] | None:
         found = ((target, self._board.proposal(target)) for target in pool.targets)
         return next(((t, each) for t, each in found if each and not each.is_patch), None)
 

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from engines.launch.process import free_port
+from gateway.kubernetes.objects import is_rolled_out, own_annotation
 from gateway.tuning.changes.records import TRIAL
 from tests.support.control_plane import CHART, ControlPlane
 from tests.support.gateways import CHAT, chat, served, write_policy
@@ -18,7 +19,8 @@ from tests.support.situations import DENSE
 from tests.support.waiting import until
 
 MTP = {"method": "mtp", "num_speculative_tokens": 4}
-QUICK = {"candidates": [MTP], "cooldown": 0.2, "trial_requests": 12, "trial_uptime": 0.01}
+# Fewer requests could be spread over the batch sizes too thinly for any to count as measured.
+QUICK = {"candidates": [MTP], "cooldown": 0.2, "trial_requests": 24, "trial_uptime": 0.01}
 
 
 @pytest.fixture(scope="session")
@@ -77,7 +79,11 @@ class Site:
     @contextlib.asynccontextmanager
     async def gateway(self, **changes):
         async with served(self.policy_file(**changes)) as gateway:
-            yield gateway
+            try:
+                yield gateway
+            except AssertionError as error:
+                error.add_note(json.dumps(gateway.gateway.tuner.report()))
+                raise
 
     async def get(self, path):
         return (await self.http.get(f"{self.core}/{path}")).raise_for_status().json()
@@ -88,6 +94,15 @@ class Site:
     async def patch(self, patch):
         headers = {"content-type": "application/strategic-merge-patch+json"}
         (await self.http.patch(self.path, json=patch, headers=headers)).raise_for_status()
+
+    async def limit_pods(self, count):
+        """A quota, which counts terminating pods too. The gateway's own is allowed for."""
+        await self.tool("kubectl", "create", "quota", "pods", f"--hard=pods={count + 1}")
+
+        async def counted():
+            return (await self.get("resourcequotas/pods"))["status"].get("used")
+
+        await until(counted, 60)
 
     async def args(self):
         return (await self.deployment())["spec"]["template"]["spec"]["containers"][0]["args"]
@@ -107,9 +122,8 @@ class Site:
             if sorted(running) != sorted(labels) or len(self.kubelet.pods) != len(labels):
                 return False
             deployment = await self.deployment()
-            counts = deployment["spec"]["replicas"], deployment["status"].get("availableReplicas")
-            marked = TRIAL in deployment["metadata"]["annotations"]
-            return counts == (len(labels),) * 2 and not marked
+            whole = deployment["spec"]["replicas"] == len(labels) and is_rolled_out(deployment)
+            return whole and not own_annotation(deployment, TRIAL)
 
         await until(reached, timeout)
 
@@ -118,10 +132,12 @@ class Site:
 async def install(plane, stack, tmp_path, monkeypatch):
     """`await install(2, mode="auto")` returns a site whose two engines are ready."""
 
-    async def start(replicas, gpus=None, engine=None, values=None, **tuning):
+    async def start(replicas, gpus=None, engine=None, values=None, manifest=None, **tuning):
         http = await stack.enter_async_context(plane.client(httpx.AsyncClient))
         site = Site(plane, http, tmp_path)
         await site.install(replicas, tuning, engine or {}, values or {})
+        if manifest:
+            await site.tool("kubectl", "apply", "-f", "-", text=json.dumps(manifest))
         monkeypatch.setenv("KUBECONFIG", str(site.kubeconfig))
         kubelet = Kubelet(http, site.namespace, gpus or replicas)
         site.kubelet = await stack.enter_async_context(kubelet.running())

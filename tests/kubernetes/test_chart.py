@@ -14,10 +14,13 @@ from engines.launch.command import with_plugin
 from engines.plugin import install
 from gateway.config import load_config
 from gateway.kubernetes.containers import VllmContainer
+from gateway.tuning.changes.records import Deployment
+from gateway.tuning.journal import Step
 from policies.settings import Setting
 from tests.support.control_plane import CHART
 from tests.support.gateways import DRAFTGATE, ROOT, write_policy
 from tests.support.programs import KUBERNETES
+from tests.support.situations import mtp
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.kubernetes
@@ -129,10 +132,46 @@ def test_prometheus_may_reach_the_engines_and_the_gateway_has_only_a_role(plane,
     assert b"tuning off" in checked.stdout
 
 
-def test_replicas_without_redis_are_refused(plane, tmp_path):
-    values = write_policy(tmp_path, {"redis": {"enabled": False}})
-    refusal = plane.tool("helm", "template", CHART, "-f", values, check=False)
-    assert "Several replicas need Redis" in refusal.stderr
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ("redis.enabled=false", "Several replicas need Redis"),
+        ("rbac.tune=false,policy.tuning.mode=auto", "it needs rbac.tune"),
+        ("engines.defaults.gpu=2", "'gpu'"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(plane, values, words):
+    assert words in plane.tool("helm", "template", CHART, "--set", values, check=False).stderr
+
+
+def test_a_large_number_reaches_vllm_as_it_was_written(plane, tmp_path):
+    defaults = {"args": ["--max-model-len", 1000000], "env": {"BYTES": 2000000}}
+    values = write_policy(tmp_path, {"engines": {"defaults": defaults}})
+    (vllm,) = pod_of(render(plane, "-f", values), "vllm-main")["containers"]
+    assert "1000000" in vllm["args"] and {"name": "BYTES", "value": "2000000"} in vllm["env"]
+
+
+@pytest.mark.parametrize("how", ["--server-side --force-conflicts", "--server-side=false"])
+def test_a_kept_setting_that_is_written_into_the_manifest_is_no_longer_the_tuners(plane, how):
+    namespace = f"adopted-{len(how)}"
+
+    def kubectl(*args, text=None):
+        args = ("--namespace", namespace, *args, "-o", "json", "--show-managed-fields")
+        return json.loads(plane.tool("kubectl", *args, text=text).stdout)
+
+    def apply():
+        return Deployment.of(kubectl("apply", *how.split(), "-f", "-", text=json.dumps(manifest)))
+
+    kubectl("create", "namespace", namespace)
+    manifests = yaml.safe_load_all((MANIFESTS / "engines.yaml").read_text())
+    manifest = next(each for each in manifests if each["kind"] == "Deployment")
+    patch = json.dumps(apply().patch_with((Step(1.0, mtp(4)),), "draftgate"))
+    patching = ("patch", "deployment/vllm-plain", "--field-manager=draftgate", "--patch", patch)
+    tuned = Deployment.of(kubectl(*patching))
+    assert tuned.history
+    manifest["spec"]["template"]["spec"]["containers"][0]["args"] = tuned.vllm.spec["args"]
+    adopted = apply()
+    assert (adopted.vllm.setting, adopted.history) == (mtp(4), ())
 
 
 def test_the_kustomize_manifests_are_what_the_chart_renders(plane, tmp_path):
@@ -142,6 +181,16 @@ def test_the_kustomize_manifests_are_what_the_chart_renders(plane, tmp_path):
     committed = {path.name: path.read_text() for path in MANIFESTS.iterdir()}
     del committed["kustomization.yaml"]
     assert committed == rendered, "run scripts/render-manifests"
+
+
+def test_the_policy_of_the_last_releases_manifests_is_still_valid(tmp_path, monkeypatch):
+    monkeypatch.setenv("REDIS_PASSWORD", "password")  # it is part of a URL there
+    released = yaml.safe_load_all((ROOT / "tests/released/manifests.yaml").read_text())
+    resources = {(each["kind"], each["metadata"]["name"]): each for each in released}
+    config = load_config(policy_of(resources, tmp_path))
+    assert [(each.name, each.discover) for each in config.engines] == [
+        (name, True) for name in ("plain", "eagle3", "dflash")
+    ]
 
 
 APPLY = ("kubectl", "apply", "-k", MANIFESTS)

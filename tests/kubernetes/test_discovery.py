@@ -1,8 +1,10 @@
 """Pods as engines, under traffic."""
 
 import asyncio
+from functools import partial
 
 import pytest
+from lightkube import KubeConfig
 
 from tests.kubernetes.conftest import MTP, is_whole, traffic
 from tests.support.gateways import CHAT, GatewayProcess, chat
@@ -27,8 +29,25 @@ async def has_pods(gateway, count):
     return await until(reached, 40)
 
 
-async def test_pods_come_and_go_and_no_request_fails(install):
+def mount_service_account(site, monkeypatch):
+    """The files and variables that a kubelet gives a pod, though in another folder."""
+    authority = site.plane.authority.read_text()
+    for name, text in {
+        "token": site.token,
+        "namespace": site.namespace,
+        "ca.crt": authority,
+    }.items():
+        (site.folder / name).write_text(text)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", site.plane.url.rpartition(":")[2])
+    mounted = partial(KubeConfig.from_service_account, site.folder)
+    monkeypatch.setattr(KubeConfig, "from_service_account", mounted)
+    monkeypatch.delenv("KUBECONFIG")
+
+
+async def test_pods_come_and_go_and_no_request_fails(install, monkeypatch):
     site = await install(2, gpus=4, engine={"speculative": MTP, "liveLength": False})
+    mount_service_account(site, monkeypatch)
     async with site.gateway() as gateway, traffic(gateway) as answered:
         for engine in (await gateway.engines()).values():
             assert (engine["speculative"], engine["model"], engine["gpus"]) == (MTP, DENSE, [0])

@@ -7,7 +7,7 @@ import signal
 import httpx
 import pytest
 
-from gateway.kubernetes.objects import is_canary, is_leaving, is_ready, is_unschedulable
+from gateway.kubernetes.objects import is_canary, is_leaving, is_ready
 from tests.kubernetes.conftest import MTP, traffic
 from tests.support.gateways import CHAT, GatewayProcess, chat
 from tests.support.situations import DENSE
@@ -53,7 +53,14 @@ async def test_a_winner_is_rolled_out_and_an_operator_rolls_it_back_from_another
 async def test_a_loser_is_removed_and_no_other_gateway_tries_it_again(install):
     site = await install(3, mode="auto", engine={"speculative": MTP})
     template = (await site.deployment())["spec"]["template"]
-    async with site.gateway() as gateway, traffic(gateway):
+    await site.limit_pods(3)
+    site.kubelet.ends = lambda pod: False
+    async with site.gateway() as gateway, traffic(gateway) as answered:
+        await until(lambda: any(map(is_leaving, site.kubelet.pods.values())), 60)
+        enough = len(answered) + 20
+        await until(lambda: len(answered) > enough)
+        assert report(gateway)["trial"]["phase"] == "draining"  # the canary waits for its place
+        site.kubelet.ends = lambda pod: True
         await decided(gateway, "roll_back")
         await site.runs("mtp-4", "mtp-4", "mtp-4")
         await until(lambda: not report(gateway)["trial"])
@@ -76,24 +83,39 @@ async def test_a_canary_that_never_becomes_ready_is_removed_and_its_replica_retu
 
 
 async def test_a_single_engine_is_tuned_on_an_extra_gpu_and_a_persons_undo_holds(install):
-    surging = {"strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}}
-    site = await install(1, gpus=2, mode="auto", extra_gpu=True, engine=surging)
+    site = await install(1, gpus=3, mode="auto", extra_gpu=True)
+    await site.limit_pods(2)
     async with site.gateway() as gateway, traffic(gateway):
         await decided(gateway, "keep")
-        await site.runs("mtp-4")  # the canary gave its GPU to the rollout
+        await site.runs("mtp-4")  # the canary gave its quota to the rollout
         await site.tool("kubectl", "rollout", "undo", "deployment/vllm-main")
         await site.runs("plain")
         await waits_for(gateway, "written by hand")
         assert story(gateway) == WON
 
 
-async def test_a_rollout_that_gets_stuck_is_taken_back(install):
-    site = await install(2, gpus=3, mode="auto", extra_gpu=True)
+async def test_a_rollout_that_gets_stuck_is_taken_back_while_the_canary_serves(install):
+    in_place = {"strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}}
+    site = await install(1, gpus=2, mode="auto", extra_gpu=True, engine=in_place)
     await site.patch({"spec": {"progressDeadlineSeconds": 4}})
-    site.kubelet.loads = lambda pod: is_canary(pod) or not speculates(pod)
+    site.kubelet.loads = is_canary
     async with site.gateway() as gateway, traffic(gateway):
         assert "progress deadline" in (await decided(gateway, "roll_back"))["reason"]
-        await site.runs("plain", "plain")
+        await site.patch({"spec": {"progressDeadlineSeconds": 600}})
+        await asyncio.sleep(2.5)  # longer than a canary takes to leave
+        assert is_ready(site.kubelet.pods[CANARY])
+        site.kubelet.loads = lambda pod: not speculates(pod)
+        await site.runs("plain")
+
+
+async def test_no_replica_is_stopped_for_a_canary_that_would_be_refused(install):
+    site = await install(3, mode="auto")
+    pods = set(site.kubelet.pods)
+    strict = "pod-security.kubernetes.io/enforce=restricted"
+    await site.tool("kubectl", "label", "namespace", site.namespace, strict)
+    async with site.gateway() as gateway, traffic(gateway):
+        assert "violates PodSecurity" in (await decided(gateway, "abandon"))["reason"]
+    assert set(site.kubelet.pods) == pods
 
 
 async def test_with_argo_cd_in_charge_only_the_canary_changes_and_the_patch_is_handed_over(install):
@@ -118,21 +140,22 @@ async def test_with_argo_cd_in_charge_only_the_canary_changes_and_the_patch_is_h
 
 async def test_a_trial_gives_way_to_scaling_to_an_edit_and_to_an_autoscaler(install):
     site = await install(3, gpus=4, mode="auto", **SLOWLY)
+    await site.patch({"spec": {"template": {"metadata": {"annotations": {"revision": "2"}}}}})
 
-    async def abandoned(patch, *pods):
+    async def abandoned(change, *pods):
         await in_phase(gateway, "comparing")
         await order(gateway, "pause")  # so that the next trial waits until this test is ready
-        await site.patch(patch)
+        await site.tool("kubectl", *change.split(), "deployment/vllm-main")
         await site.runs(*pods)
         await until(lambda: not report(gateway)["trial"])
         assert story(gateway)[-1] == ("abandon", "plain")
         return report(gateway)["decisions"][0]["reason"]
 
     async with site.gateway() as gateway, traffic(gateway):
-        edit = {"spec": {"template": {"metadata": {"annotations": {"note": "by a person"}}}}}
-        assert "someone changed" in await abandoned(edit, *["plain"] * 3)
+        # This also gives the Deployment the annotations of that revision, with no trial's mark.
+        assert "someone changed" in await abandoned("rollout undo", *["plain"] * 3)
         await order(gateway, "resume")
-        assert "scaled to 4" in await abandoned({"spec": {"replicas": 4}}, *["plain"] * 4)
+        assert "scaled to 4" in await abandoned("scale --replicas=4", *["plain"] * 4)
         await site.tool("kubectl", "autoscale", "deployment/vllm-main", "--max=8")
         await until(lambda: "an autoscaler" in (report(gateway)["targets"][0]["obstacle"] or ""))
 
@@ -198,8 +221,7 @@ async def test_a_gateway_that_is_killed_at_each_step_leaves_its_successor_able_t
         traffic(router, 1),
     ):
         kubelet.ends = lambda pod: False
-        await kill_when(lambda pod: pod and is_unschedulable(pod))  # the replica is lent
-        await site.http.delete(f"{site.core}/pods/{CANARY}")  # as if it had died a step earlier
+        await kill_when(lambda _: any(map(is_leaving, kubelet.pods.values())))  # one is lent
         kubelet.ends, kubelet.loads = lambda pod: True, lambda pod: not is_canary(pod)
         await kill_when(lambda pod: pod and pod["status"].get("podIP"))  # the canary loads
         kubelet.loads = lambda pod: True

@@ -1,4 +1,4 @@
-"""A real kube-apiserver, etcd and Deployment controller, on loopback."""
+"""A real kube-apiserver, etcd, and the controllers of Deployments and quotas, on loopback."""
 
 import base64
 import json
@@ -35,7 +35,13 @@ class ControlPlane:
             *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
             f"--initial-cluster=default={peer}",
         )
-        key = [require("openssl"), "genrsa", "-out", self.folder / "accounts.key", "2048"]
+        key = [
+            require(KUBERNETES / "openssl"),
+            "genrsa",
+            "-out",
+            self.folder / "accounts.key",
+            "2048",
+        ]
         subprocess.run(key, check=True, capture_output=True)
         (self.folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         self.start_api_server()
@@ -43,7 +49,7 @@ class ControlPlane:
         self._run(
             "kube-controller-manager",
             *(f"--kubeconfig={self.admin}", "--leader-elect=false", "--secure-port=0"),
-            "--controllers=deployment-controller,replicaset-controller",
+            "--controllers=deployment-controller,replicaset-controller,resourcequota-controller",
         )
 
     def start_api_server(self):

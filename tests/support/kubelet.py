@@ -25,7 +25,6 @@ class Kubelet:
         self.gpus = gpus  # that are free
         self.pods = {}  # by name, as last watched
         self.emulators = {}  # by name
-        self.started = []  # the labels of the settings that engines have started with
         self.loads = lambda pod: True  # while false, a pod's engine does not come up
         self.ends = lambda pod: True  # while false, a deleted pod stays
         self.unready = set()  # names whose readiness probe fails
@@ -99,7 +98,6 @@ class Kubelet:
         name, container = pod["metadata"]["name"], pod["spec"]["containers"][0]
         flags = parse([*container["command"][1:], *container["args"]])
         options, reported = replace(to_options(flags), api_key=ENGINE_KEY), None
-        self.started.append(options.setting.label)
         async with emulate(options, address, flags.port) as self.emulators[name]:
             while wanted():
                 if (state := self._state(self.pods[name])) != reported:

@@ -25,6 +25,9 @@
   {{- if $policy.tuning.mode }}{{ fail "policy.tuning.mode is off, advise, approve or auto." }}{{ end }}
   {{- $_ := set $policy.tuning "mode" "off" }}
 {{- end }}
+{{- if and (has (dig "tuning" "mode" "" $policy) (list "auto" "approve")) (not .Values.rbac.tune) }}
+  {{- fail "This policy.tuning.mode changes Deployments, so it needs rbac.tune." }}
+{{- end }}
 {{- if and (gt (int .Values.gateway.replicas) 1) (not $policy.state.redis_url) }}
   {{- fail "Several replicas need Redis: set redis.enabled or policy.state.redis_url, or gateway.replicas to 1." }}
 {{- end }}
@@ -57,6 +60,11 @@
 - --speculative-config
 - {{ toJson $config | quote }}
 {{- end }}
+{{- end }}
+
+{{/* A value as a quoted string. `quote` alone writes 1000000 as 1e+06. */}}
+{{- define "draftgate.text" -}}
+{{ kindIs "string" . | ternary . (toJson .) | quote }}
 {{- end }}
 
 {{/* Where a pod may run. Takes the values that have its nodeSelector, and the chart's root. */}}

@@ -4,6 +4,8 @@
 {{- range .Values.engines.deployments }}
 {{- $engine := deepCopy $.Values.engines.defaults }}
 {{- range $key, $value := . }}{{ $_ := set $engine $key $value }}{{ end }}
+{{- $extra := dig "tuning" "extra_gpu" false ($.Values.policy | default dict) | ternary 1 0 }}
+{{- $rolling := dict "rollingUpdate" (dict "maxSurge" $extra "maxUnavailable" (sub 1 $extra)) }}
 {{- $live := and $engine.speculative $engine.liveLength }}
 {{- $labels := dict "app" $app "setting" (toString .name) | toJson }}
 ---
@@ -16,7 +18,7 @@ spec:
   {{- if not (kindIs "invalid" $engine.replicas) }}
   replicas: {{ int $engine.replicas }}
   {{- end }}
-  strategy: {{ toJson $engine.strategy }}
+  strategy: {{ $engine.strategy | default $rolling | toJson }}
   minReadySeconds: {{ int $engine.minReadySeconds }}
   progressDeadlineSeconds: {{ int $engine.startupTimeout }}
   selector: {matchLabels: {{ $labels }}}
@@ -47,7 +49,7 @@ spec:
             {{- end }}
             - --enable-per-request-metrics
             {{- range $engine.args }}
-            - {{ quote . }}
+            - {{ include "draftgate.text" . }}
             {{- end }}
             {{- include "draftgate.speculation" $engine | indent 12 }}
           env:
@@ -58,7 +60,7 @@ spec:
             - {name: VLLM_API_KEY, valueFrom: {secretKeyRef: {name: {{ $.Values.secret | quote }}, key: ENGINE_KEY}}}
             - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: {{ $.Values.secret | quote }}, key: HF_TOKEN, optional: true}}}
             {{- range $name, $value := $engine.env }}
-            - {name: {{ quote $name }}, value: {{ quote $value }}}
+            - {name: {{ quote $name }}, value: {{ include "draftgate.text" $value }}}
             {{- end }}
           ports: [{name: http, containerPort: {{ int $engine.port }}}]
           resources: {{ merge (dict "limits" (dict $engine.gpuResource (toString $engine.gpus))) $engine.resources | toJson }}

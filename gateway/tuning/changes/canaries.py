@@ -26,10 +26,10 @@ from gateway.pool.launcher import DRAIN_TIMEOUT
 from gateway.tuning.changes.records import (
     TRIAL,
     Deployment,
-    TrialRecord,
+    TrialMark,
     annotations,
     canary_name,
-    trial_record,
+    trial_mark,
 )
 from gateway.tuning.journal import Step
 from gateway.tuning.targets import POLL, CalledOff, Failed, Overtaken, Surroundings
@@ -86,7 +86,7 @@ class Canary:
         around: Surroundings,
         cluster: Cluster,
         deployment: Deployment,
-        record: TrialRecord,
+        record: TrialMark,
         entry: str,
         left: bool = False,
     ) -> None:
@@ -96,6 +96,7 @@ class Canary:
         self._namespace, self._name = deployment.namespace, canary_name(deployment.name)
         self.engine, self.began = engine_name(entry, self._name), record.began
         self.runs_a_candidate = False
+        self._lent = left and record.replicas is not None
         self._seen = False  # the canary has shown in the watch
         self._client: Client | None = None
 
@@ -116,7 +117,15 @@ class Canary:
         record = self._record = replace(self._record, setting=setting)
         if record.replicas is None:
             return
+        await insist(self._rehearse)
         await self._write(lambda fresh: {"spec": {"replicas": fresh.replicas - 1}}, self._is_own)
+        self._lent = True
+        # Until the pod is gone it holds its GPU and its quota, and a canary would be an extra one.
+        template = self._deployment.resource["spec"]["template"]
+        deadline = time.monotonic() + template["spec"]["terminationGracePeriodSeconds"] + _APPEARS
+        while len(self._replicas()) > self._deployment.replicas and time.monotonic() < deadline:
+            await asyncio.sleep(POLL)
+            self.check()
 
     async def start(self, setting: Setting) -> Client:
         self.runs_a_candidate = True
@@ -173,30 +182,47 @@ class Canary:
             return  # the canary carries load until the next gateway sees the rollout end
         if won:
             await self._await_rollout(deployment)
+        if not hurry:
+            await self._stand_in(lambda now: self._serves() and objects.may_lack_pods(now))
         removed = await self._remove_canary(hurry)
-        lent = self._is_own(deployment) and self._record.replicas == deployment.replicas + 1
+        lent = self._owes(deployment)
         await edit(self._cluster, deployment, self._returning)
         if (removed or lent) and not won and (hurry or self._left):
             await self._note(Action.ABANDON, "the gateway stopped during the trial")
 
     async def _await_rollout(self, deployment: Deployment) -> None:
-        template, replicas = deployment.resource["spec"]["template"], deployment.replicas
-        while (now := self._watched(deployment.name)) and now["spec"]["template"] == template:
-            if objects.is_rolled_out(now) or now["spec"].get("paused"):
+        def unfinished(now: Json) -> bool:
+            own = now["spec"]["template"] == deployment.resource["spec"]["template"]
+            return own and not objects.is_rolled_out(now) and not now["spec"].get("paused")
+
+        await self._stand_in(lambda now: unfinished(now) and not objects.is_stuck(now))
+        if (now := self._watched(deployment.name)) and unfinished(now):
+            await self._take_back(deployment)
+
+    async def _stand_in(self, needed: Callable[[Json], bool]) -> None:
+        """Waits while a rollout needs that and makes progress. The canary serves, if it may stay.
+
+        Kubernetes does not time every rollout: not one to an earlier revision of a single pod.
+        """
+        before, waited = None, 0.0
+        while (now := self._watched(self._deployment.name)) and needed(now):
+            counts = (at(now, "status", key) for key in ("replicas", "updatedReplicas"))
+            progress = now["metadata"]["generation"], *counts
+            waited = waited + POLL * (not self._cluster.problem) if progress == before else 0.0
+            if now["spec"].get("paused") or waited > now["spec"]["progressDeadlineSeconds"]:
                 return
-            if objects.is_stuck(now):
-                await self._take_back(deployment)
-                return
-            if self._pod() and (now["spec"]["replicas"] != replicas or self._blocks(now)):
+            if self._pod() and self._blocks(now):
                 await self._remove_canary(hurry=False)
+            before = progress
             await asyncio.sleep(POLL)
 
-    def _blocks(self, deployment: Json) -> bool:
-        """Whether a rollout that adds a pod before it removes one waits for the canary's GPU."""
-        pods = self._cluster.pods[self._entry].objects.values()
-        own = (pod for pod in pods if objects.deployment_of(pod) == self._deployment.name)
-        whole = deployment["status"].get("availableReplicas", 0) >= deployment["spec"]["replicas"]
-        return whole and any(map(objects.is_unschedulable, own))
+    def _blocks(self, now: Json) -> bool:
+        """Whether the Deployment has been scaled, or waits for the canary's GPU or quota."""
+        wanted = now["spec"]["replicas"]
+        refused = condition(now, "ReplicaFailure").get("status") == "True"
+        short = refused or any(map(objects.is_unschedulable, self._replicas()))
+        whole = at(now, "status", "availableReplicas", default=0) >= wanted
+        return wanted != self._deployment.replicas or (whole and short)
 
     async def _take_back(self, deployment: Deployment) -> None:
         def patch(fresh: Deployment) -> Json | None:
@@ -236,13 +262,15 @@ class Canary:
                 await asyncio.sleep(5 * POLL)
 
     def _returning(self, fresh: Deployment) -> Json | None:
-        """A count that someone else has set stands."""
-        if not self._is_own(fresh):
-            return None
         patch: Json = {"metadata": {"annotations": annotations(TRIAL, None)}}
-        if self._record.replicas == fresh.replicas + 1:
-            patch["spec"] = {"replicas": self._record.replicas}
-        return patch
+        if self._owes(fresh):
+            return patch | {"spec": {"replicas": self._record.replicas}}
+        return patch if self._is_own(fresh) else None
+
+    def _owes(self, fresh: Deployment) -> bool:
+        """A count that someone else has set stands. An edit may have removed the trial's mark."""
+        own = self._is_own(fresh) or (self._lent and not trial_mark(fresh.resource))
+        return own and self._record.replicas == fresh.replicas + 1
 
     async def _write(
         self, patch_for: Callable[[Deployment], Json], done: Callable[[Deployment], bool]
@@ -272,14 +300,22 @@ class Canary:
         fresh = Deployment.of(now)
         if not fresh.opted_in or fresh.manager != before.manager:
             raise Overtaken("the Deployment is no longer the tuner's to change")
-        if (other := trial_record(now)) and other.began != self.began:
+        if (other := trial_mark(now)) and other.began != self.began:
             raise Overtaken("another gateway has begun a trial on it")
         self._deployment = fresh
 
-    async def _create(self) -> None:
+    async def _rehearse(self) -> None:
+        """No replica is stopped for a canary that would be refused. Stopping it frees quota."""
+        try:
+            await self._create(dry_run=True)
+        except ApiFailure as failure:
+            if "exceeded quota" not in str(failure):
+                raise
+
+    async def _create(self, dry_run: bool = False) -> None:
         try:
             body = self._deployment.canary(self._record)
-            await self._cluster.api.create("Pod", self._namespace, body)
+            await self._cluster.api.create("Pod", self._namespace, body, dry_run)
         except ApiFailure as failure:
             if failure.status != 409:
                 raise
@@ -299,6 +335,20 @@ class Canary:
         pod = watch.objects.get(self._name) if watch else None
         return pod if self._marks(pod) else None
 
+    def _serves(self) -> bool:
+        pod = self._pod()
+        return pod is not None and objects.is_ready(pod)
+
+    def _replicas(self) -> list[Json]:
+        """The Deployment's own pods that hold a GPU or wait for one."""
+        watch = self._cluster.pods.get(self._entry)
+        return [
+            pod
+            for pod in (watch.objects.values() if watch else ())
+            if objects.deployment_of(pod) == self._deployment.name and not objects.is_canary(pod)
+            if at(pod, "status", "phase") not in ("Failed", "Succeeded")
+        ]
+
     def _watched(self, name: str) -> Json | None:
         watch = self._cluster.deployments.get(self._namespace)
         return watch.objects.get(name) if watch else None
@@ -311,7 +361,7 @@ class Canary:
         return self._client
 
     def _marks(self, resource: Json | None) -> bool:
-        record = trial_record(resource)
+        record = trial_mark(resource)
         return record is not None and record.began == self.began
 
     def _is_own(self, deployment: Deployment) -> bool:

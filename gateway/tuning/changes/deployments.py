@@ -9,11 +9,11 @@ from gateway.kubernetes.discovery import Cluster
 from gateway.kubernetes.objects import (
     ApiFailure,
     Json,
-    annotation,
     at,
     deployment_of,
     is_canary,
     is_rolled_out,
+    own_annotation,
     restarts,
 )
 from gateway.tuning.changes.canaries import Canary, edit
@@ -21,13 +21,13 @@ from gateway.tuning.changes.records import (
     OPT_IN,
     TRIAL,
     Deployment,
-    TrialRecord,
+    TrialMark,
     canary_name,
-    trial_record,
+    trial_mark,
 )
 from gateway.tuning.controls.board import Board, Seen
 from gateway.tuning.journal import History
-from gateway.tuning.targets import Change, Overtaken, Surroundings, Target
+from gateway.tuning.targets import Overtaken, Surroundings, TrialSteps, TuningTarget
 from policies.planning.tuner import Action, Decision
 from policies.settings import Setting
 
@@ -49,12 +49,13 @@ class Deployments:
         self._around, self._cluster, self._board = around, cluster, board
         self._parsed: dict[str, Deployment] = {}  # by target
 
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[TuningTarget]:
         pods: dict[str, list[Json]] = {}
         for watch in self._cluster.pods.values():
             for pod in watch.objects.values():
-                if (name := deployment_of(pod)) and not is_canary(pod):
-                    pods.setdefault(f"{watch.namespace}/{name}", []).append(pod)
+                if name := deployment_of(pod):  # it may have lent its only replica to its canary
+                    own = pods.setdefault(f"{watch.namespace}/{name}", [])
+                    own += [] if is_canary(pod) else [pod]
         self._parsed = {name: each for name in pods if (each := self._find(name))}
         return [self._target(name, each, pods[name]) for name, each in self._parsed.items()]
 
@@ -79,13 +80,13 @@ class Deployments:
             board.see(target.name, now)
         return found
 
-    def change(self, target: Target) -> Change:
+    def change(self, target: TuningTarget) -> TrialSteps:
         deployment, owner = self._parsed[target.name], self._around.config().state.namespace
         lent = None if target.spare else deployment.replicas
-        record = TrialRecord(owner, time.time(), target.setting, target.setting, lent)
+        record = TrialMark(owner, time.time(), target.setting, target.setting, lent)
         return Canary(self._around, self._cluster, deployment, record, self._entry_of(deployment))
 
-    async def revert(self, target: Target, history: History, decision: Decision) -> None:
+    async def revert(self, target: TuningTarget, history: History, decision: Decision) -> None:
         def patch(fresh: Deployment) -> Json:
             if fresh.history != target.history:
                 raise Overtaken("another replica was quicker")
@@ -94,13 +95,13 @@ class Deployments:
         await edit(self._cluster, self._parsed[target.name], patch)
         await self._around.record(decision)
 
-    def leftovers(self) -> list[Change]:
-        found: list[Change] = []
+    def leftovers(self) -> list[TrialSteps]:
+        found: list[TrialSteps] = []
         for namespace, watch in self._cluster.deployments.items():
             pods = [each for each in self._cluster.pods.values() if each.namespace == namespace]
             for name, resource in watch.objects.items():
                 marked = [resource, *(each.objects.get(canary_name(name)) for each in pods)]
-                record = next(filter(None, map(trial_record, marked)), None)
+                record = next(filter(None, map(trial_mark, marked)), None)
                 if record and record.owner == self._around.config().state.namespace:
                     deployment = Deployment.of(resource)
                     entry = self._entry_of(deployment)
@@ -151,7 +152,7 @@ class Deployments:
                 return entry
         return ""
 
-    def _target(self, name: str, deployment: Deployment, pods: list[Json]) -> Target:
+    def _target(self, name: str, deployment: Deployment, pods: list[Json]) -> TuningTarget:
         config, tuned = self._around.config(), deployment.tuned
         setting = deployment.vllm.setting or Setting()
         own = tuned if tuned and tuned.owner == config.state.namespace else None
@@ -165,7 +166,7 @@ class Deployments:
         served = (each.model for each in upstreams if each.endpoint.deployment == name)
         models = [*deployment.vllm.models, *filter(None, served)]
         may_revert = own and deployment.opted_in and not deployment.manager
-        return Target(
+        return TuningTarget(
             name,
             tuple(dict.fromkeys(models)) or (name,),
             setting,
@@ -200,7 +201,8 @@ class Deployments:
         if problem := self._cluster.problem:
             return problem
         canary, pods = canary_name(deployment.name), self._cluster.pods.values()
-        if annotation(deployment.resource, TRIAL) or any(canary in each.objects for each in pods):
+        marked = own_annotation(deployment.resource, TRIAL)
+        if marked or any(canary in each.objects for each in pods):
             return "it has a trial already"
         if deployment.resource["spec"].get("paused"):
             return "its rollouts are paused"

@@ -13,11 +13,11 @@ from gateway.tuning.journal import History, Step, TuningJournal
 from gateway.tuning.targets import (
     POLL,
     CalledOff,
-    Change,
     Failed,
     Overtaken,
     Surroundings,
-    Target,
+    TrialSteps,
+    TuningTarget,
 )
 from policies.planning.tuner import Action, Decision
 from policies.settings import Setting
@@ -29,7 +29,7 @@ class Processes:
     def __init__(self, around: Surroundings, launcher: Launcher, journal: TuningJournal) -> None:
         self.around, self.launcher, self.journal = around, launcher, journal
 
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[TuningTarget]:
         config = self.around.config()
         return [
             replace(
@@ -42,20 +42,20 @@ class Processes:
             for name, supervisor in self.launcher.supervisors.items()
         ]
 
-    def as_declared(self, launch: Launch) -> Target:
+    def as_declared(self, launch: Launch) -> TuningTarget:
         """The target that this entry of the policy file makes, once it is launched."""
         history, models = self.journal.history(launch), (*launch.served_models, launch.model)
         setting = history[-1].setting if history else launch.setting
-        return Target(launch.name, models, setting, launch.setting, history)
+        return TuningTarget(launch.name, models, setting, launch.setting, history)
 
     def edited(self) -> list[str]:
         entries = [entry for entry in self.around.config().engines if entry.launched]
         return [entry.name for entry in entries if self.journal.is_rewritten(entry)]
 
-    def change(self, target: Target) -> Change:
+    def change(self, target: TuningTarget) -> TrialSteps:
         return (_OnSpareGpus if target.spare else _InPlace)(self, target.name)
 
-    async def revert(self, target: Target, history: History, decision: Decision) -> None:
+    async def revert(self, target: TuningTarget, history: History, decision: Decision) -> None:
         self.journal.set_history(self.launcher.declared[target.name], history)
         await self.around.record(decision)
         if decision.after == target.setting:
@@ -73,7 +73,7 @@ class Processes:
         finally:
             await change.close(hurry=_is_cancelled())
 
-    def leftovers(self) -> list[Change]:
+    def leftovers(self) -> list[TrialSteps]:
         return []  # launched engines end with their gateway
 
 

@@ -12,7 +12,17 @@ import msgspec
 
 from gateway.cluster.state.files import pack, unpack
 from gateway.kubernetes.containers import VllmContainer
-from gateway.kubernetes.objects import CANARY, CHECKED, Json, annotation, at, manager_of, name_of
+from gateway.kubernetes.objects import (
+    CANARY,
+    CHECKED,
+    Json,
+    annotation,
+    at,
+    is_applied,
+    manager_of,
+    name_of,
+    own_annotation,
+)
 from gateway.tuning.journal import MAX_STEPS, History, check_settings
 from policies.settings import Setting
 
@@ -26,7 +36,7 @@ _LIFETIME = 24 * 3600  # seconds after which Kubernetes ends a canary on an extr
 
 
 @dataclass(frozen=True, slots=True)
-class TrialRecord:
+class TrialMark:
     """On the canary, and on a Deployment that has lent it a replica or is rolling it out."""
 
     owner: str  # the gateway's `state.namespace`
@@ -49,18 +59,18 @@ class TunedRecord:
         return self.history[-1].setting if self.history else self.declared
 
 
-def trial_record(resource: Json | None) -> TrialRecord | None:
-    return _read(resource, TRIAL, TrialRecord, lambda each: [each.origin, each.setting])
+def trial_mark(resource: Json | None) -> TrialMark | None:
+    return _read(resource, TRIAL, TrialMark, lambda each: [each.origin, each.setting])
 
 
-def annotations(key: str, record: TrialRecord | TunedRecord | None) -> Json:
+def annotations(key: str, record: TrialMark | TunedRecord | None) -> Json:
     return {key: record and pack(VERSION, record).decode()}
 
 
 def _read(
     resource: Json | None, key: str, kind: type[T], settings: Callable[[T], list[Setting]]
 ) -> T | None:
-    if not resource or not (text := annotation(resource, key)):
+    if not resource or not (text := own_annotation(resource, key)):
         return None
     try:
         record = msgspec.convert(unpack(text.encode(), VERSION), kind)
@@ -74,7 +84,7 @@ def _read(
 class Deployment:
     resource: Json
     vllm: VllmContainer
-    tuned: TunedRecord | None  # None too if a person has changed the setting since
+    tuned: TunedRecord | None  # None too if a person has changed the setting, or adopted it
 
     @classmethod
     def of(cls, resource: Json) -> Self:
@@ -82,6 +92,8 @@ class Deployment:
         tuned = _read(
             resource, TUNED, TunedRecord, lambda r: [r.declared, *(e.setting for e in r.history)]
         )
+        if tuned and tuned.history and is_applied(resource, vllm.spec):
+            tuned = None
         return cls(resource, vllm, tuned if tuned and tuned.setting == vllm.setting else None)
 
     @property
@@ -135,7 +147,7 @@ class Deployment:
         patch = _template_patch(tuned.original) if verbatim else self.patch_for(tuned.setting)
         return patch | {"metadata": {"annotations": annotations(TUNED, tuned)}}
 
-    def canary(self, record: TrialRecord) -> Json:
+    def canary(self, record: TrialMark) -> Json:
         """It has the template's labels, so Services and llm-d find it, but no ReplicaSet's."""
         template = copy.deepcopy(self.resource["spec"]["template"])
         spec, metadata = template["spec"], template["metadata"]

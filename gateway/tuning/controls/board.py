@@ -17,9 +17,9 @@ import msgspec
 
 from gateway.cluster.state.files import StateFile, pack, unpack
 from gateway.errors import Warn
-from gateway.tuning.controls.stores import Store
+from gateway.tuning.controls.stores import ControlStore
 from gateway.tuning.journal import Moment, TimedDecision, check_settings, reads_back
-from gateway.tuning.targets import Target
+from gateway.tuning.targets import TuningTarget
 from policies.planning.evidence import FAILURES_LAST, Memory
 from policies.planning.lengths import family
 from policies.planning.tuner import Action, Decision
@@ -35,7 +35,7 @@ _HOST = socket.gethostname()
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class TuningOrder:
     """What an operator has told the tuner."""
 
     time: Moment
@@ -55,7 +55,7 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Proposal:
+class OpenProposal:
     """A trial that waits for approval, or a patch that waits to be applied."""
 
     id: str
@@ -98,9 +98,9 @@ class Note(Generic[T]):
 
 @dataclass(slots=True)
 class _Document:
-    orders: list[Order] = field(default_factory=list)  # oldest first, as are the decisions
+    orders: list[TuningOrder] = field(default_factory=list)  # oldest first, as are the decisions
     decisions: list[TimedDecision] = field(default_factory=list)
-    proposals: dict[str, Note[Proposal | None]] = field(default_factory=dict)  # by target
+    proposals: dict[str, Note[OpenProposal | None]] = field(default_factory=dict)  # by target
     seen: dict[str, Note[Seen]] = field(default_factory=dict)  # by target
     memories: dict[str, Note[Memory]] = field(default_factory=dict)  # by pool, less the evidence
     running: dict[str, Note[Running | None]] = field(default_factory=dict)  # under one key
@@ -119,7 +119,7 @@ class _Document:
 
 class Board:
     def __init__(self, directory: Path, warn: Warn) -> None:
-        self.stores: list[Store] = []
+        self.stores: list[ControlStore] = []
         self.problem: str | None = "the controls have yet to be read"  # at the last `sync`
         self._file = StateFile(directory / "controls.json", VERSION, _parse, warn)
         self._document, self._saved = _Document(), _encoded(_Document())
@@ -130,7 +130,7 @@ class Board:
         if document := self._file.read():
             self._document, self._saved = document, _encoded(document)
         elif existed:  # it may have held a pause or a pin
-            self.add(Order(self.now(), "pause", note="controls.json could not be read"))
+            self.add(TuningOrder(self.now(), "pause", note="controls.json could not be read"))
 
     @property
     def current(self) -> bool:
@@ -163,22 +163,22 @@ class Board:
         return max(time.time(), latest + 1e-3)
 
     @property
-    def orders(self) -> list[Order]:
+    def orders(self) -> list[TuningOrder]:
         return self._document.orders
 
-    def add(self, order: Order) -> None:
+    def add(self, order: TuningOrder) -> None:
         self._document.merge(_Document(orders=[order]))
 
     @property
-    def paused(self) -> Order | None:
+    def paused(self) -> TuningOrder | None:
         last = self._last("pause")
         return last if last and last.verb != "resume" else None
 
-    def pinned(self, target: str) -> Order | None:
+    def pinned(self, target: str) -> TuningOrder | None:
         last = self._last(f"pin {target}")
         return last if last and last.verb == "pin" else None
 
-    def undoing(self, target: str, began: float) -> Order | None:
+    def undoing(self, target: str, began: float) -> TuningOrder | None:
         """The order that undoes a target's change."""
         spans = ((each, each.undoes) for each in self.orders if each.target in (None, target))
         return next((each for each, span in spans if span and span[0] <= began <= span[1]), None)
@@ -188,15 +188,15 @@ class Board:
         barred = {one for each in recent for model, one in each.bars if model in models}
         return setting in barred or family(setting) in barred
 
-    def answer(self, proposal: Proposal) -> Order | None:
+    def answer(self, proposal: OpenProposal) -> TuningOrder | None:
         return next((each for each in reversed(self.orders) if each.proposal == proposal.id), None)
 
-    def proposal(self, target: Target) -> Proposal | None:
+    def proposal(self, target: TuningTarget) -> OpenProposal | None:
         note = self._document.proposals.get(_key(target))
         return note.value if note else None
 
     @property
-    def proposals(self) -> list[Proposal]:
+    def proposals(self) -> list[OpenProposal]:
         """Those of every replica that are not rejected, and not older than a week."""
         found = (note.value for note in self._document.proposals.values() if note.value)
         return [
@@ -206,8 +206,8 @@ class Board:
             if not (answer := self.answer(each)) or answer.verb == "approve"
         ]
 
-    def propose(self, target: Target, proposal: Proposal | None) -> None:
-        self._note("proposals", _key(target), proposal, Proposal | None)
+    def propose(self, target: TuningTarget, proposal: OpenProposal | None) -> None:
+        self._note("proposals", _key(target), proposal, OpenProposal | None)
 
     def seen(self, target: str) -> Seen | None:
         note = self._document.seen.get(target)
@@ -241,7 +241,7 @@ class Board:
         if self.stores and (copy := reads_back(decision, TimedDecision)):
             self._document.merge(_Document(decisions=[copy]))
 
-    def _last(self, subject: str) -> Order | None:
+    def _last(self, subject: str) -> TuningOrder | None:
         return next((each for each in reversed(self.orders) if each.subject == subject), None)
 
     def _note(self, kind: str, key: str, value: object, shape: Any) -> None:
@@ -249,7 +249,7 @@ class Board:
         if note := reads_back({key: Note(self.now(), value)}, dict[str, Note[shape]]):
             self._document.merge(_Document(**{kind: note}))
 
-    async def _exchange(self, store: Store) -> None:
+    async def _exchange(self, store: ControlStore) -> None:
         for _ in range(3):
             held = await store.read()
             theirs = _parse(unpack(held, VERSION)) if held else _Document()
@@ -261,7 +261,7 @@ class Board:
         raise ConnectionError("others keep writing to it")
 
 
-def _key(target: Target) -> str:
+def _key(target: TuningTarget) -> str:
     """Replicas on several hosts may each launch an engine of one name."""
     return target.name if target.is_deployment else f"{target.name}@{_HOST}"
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 from gateway.errors import ApiError
 from gateway.pool.fleet import Fleet
-from gateway.tuning.controls.board import Board, Order, Proposal
-from gateway.tuning.targets import Target, target_name
+from gateway.tuning.controls.board import Board, OpenProposal, TuningOrder
+from gateway.tuning.targets import TuningTarget, target_name
 from policies.planning.lengths import family
 
 log = logging.getLogger("draftgate")
@@ -22,7 +22,7 @@ _STAYS = "The tuner is paused until `draftgate tuning resume`."
 class Desk:
     board: Board
     fleet: Fleet
-    targets: Sequence[Target]
+    targets: Sequence[TuningTarget]
 
     def take(self, verb: Verb, name: str | None, everything: bool = False) -> str:
         """Returns what will happen, in words. Raises ApiError, having changed nothing."""
@@ -37,13 +37,13 @@ class Desk:
     def pin_as_edited(self, name: str, undo: bool) -> None:
         now = self.board.now()
         span = (0.0, now) if undo else None
-        self._give(Order(now, "pin", name, "its setting was written by hand", undoes=span))
+        self._give(TuningOrder(now, "pin", name, "its setting was written by hand", undoes=span))
 
     def _switch(self, verb: Verb, name: str | None) -> str:
         if name:
             message = f"`{verb}` is for the whole tuner. For one engine, use pin and unpin."
             raise ApiError(400, "invalid_parameter", message, param="engine")
-        self._give(Order(self.board.now(), verb))
+        self._give(TuningOrder(self.board.now(), verb))
         if verb == "resume":
             return "The tuner has resumed."
         running = self.board.running
@@ -57,7 +57,7 @@ class Desk:
         known = verb == "unpin" and self.board.pinned(name)
         names = [name] if known else [target.name for target in self._named(name)]
         for each in names:
-            self._give(Order(self.board.now(), verb, each))
+            self._give(TuningOrder(self.board.now(), verb, each))
         effect = "leaves the setting of {} as it is" if verb == "pin" else "may change {} again"
         return f"The tuner {effect.format(', '.join(names))}."
 
@@ -70,7 +70,7 @@ class Desk:
         if running and not everything:
             tried = ((running.model, running.setting),)
             span, note = (running.began, now), f"the trial of {running.setting.label}"
-            self._give(Order(now, "rollback", running.target, note, undoes=span, bars=tried))
+            self._give(TuningOrder(now, "rollback", running.target, note, undoes=span, bars=tried))
             return f"{running.target} returns to {running.origin.label}. {_STAYS}"
         if not changed and not running and (name or not everything):
             subject = f"to {name[:100]} " if name else ""
@@ -84,16 +84,18 @@ class Desk:
             bars = tuple((target.models[0], e.setting) for e in undone if e.setting != setting)
             said.append(f"{target.name} returns to {setting.label}.")
             span = (0.0, now) if everything else (undone[0].time, undone[0].time)
-            orders.append(Order(now, "rollback", target.name, said[-1], undoes=span, bars=bars))
+            orders.append(
+                TuningOrder(now, "rollback", target.name, said[-1], undoes=span, bars=bars)
+            )
         if everything:  # also for a trial, and for engines that other replicas launch
             for each in [target.name for target in targets] if name else [None]:
-                orders.append(Order(now, "rollback", each, "all changes", undoes=(0.0, now)))
+                orders.append(TuningOrder(now, "rollback", each, "all changes", undoes=(0.0, now)))
         for order in orders:
             self._give(order)
         said += [f"The trial on {running.target} ends."] if running else []
         return " ".join([*(said or ["No change is in force here."]), _STAYS])
 
-    def _as_ordered(self, target: Target) -> Target:
+    def _as_ordered(self, target: TuningTarget) -> TuningTarget:
         """Less the changes that are about to be undone, so that a second rollback goes further."""
         standing = (e for e in target.history if not self.board.undoing(target.name, e.time))
         return replace(target, history=tuple(standing))
@@ -106,12 +108,14 @@ class Desk:
         unknown = not proposal.is_patch and decision.evidence.get("expected_gain") is None
         barred = family(decision.after) if unknown else decision.after
         bars = ((proposal.model, barred),) if verb == "reject" else ()
-        self._give(Order(self.board.now(), verb, decision.engine, change, proposal.id, bars=bars))
+        self._give(
+            TuningOrder(self.board.now(), verb, decision.engine, change, proposal.id, bars=bars)
+        )
         if verb == "approve":
             return f"The trial of {change} is approved, and starts when the pool can afford it."
         return f"{change} is rejected, and is not proposed again for a week."
 
-    def _proposal(self, verb: Verb, name: str | None) -> Proposal:
+    def _proposal(self, verb: Verb, name: str | None) -> OpenProposal:
         found = [each for each in self.board.proposals if verb == "reject" or not each.is_patch]
         if name and any(each.id == name for each in found):
             found = [each for each in found if each.id == name]
@@ -126,7 +130,7 @@ class Desk:
             raise ApiError(409, "no_proposal", f"No trial {subject}is waiting for an answer.")
         return found[0]
 
-    def _matching(self, name: str) -> list[Target]:
+    def _matching(self, name: str) -> list[TuningTarget]:
         """A Deployment also goes by its bare name, any of its pods' engines, and their entry."""
         upstreams = self.fleet.upstreams.values()
         of_engines = {target_name(e) for e in upstreams if name in (e.name, e.endpoint.entry)}
@@ -136,14 +140,14 @@ class Desk:
             if each.name in of_engines or each.name.partition("/")[2] == name
         ]
 
-    def _named(self, name: str) -> list[Target]:
+    def _named(self, name: str) -> list[TuningTarget]:
         if found := self._matching(name):
             return found
         known = ", ".join(target.name for target in self.targets) or "none"
         message = f"The tuner has no engine `{name[:100]}`. Those that it can change are: {known}."
         raise ApiError(404, "engine_not_found", message, param="engine")
 
-    def _give(self, order: Order) -> None:
+    def _give(self, order: TuningOrder) -> None:
         self.board.add(order)
         words = " ".join(filter(None, [order.verb, order.target]))
         log.info("tuner: order to %s%s", words, f": {order.note}" if order.note else "")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _KEY = "controls.json"
 
 
-class Store(Protocol):
+class ControlStore(Protocol):
     """Both methods raise ConnectionError."""
 
     name: str

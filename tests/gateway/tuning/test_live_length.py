@@ -11,7 +11,7 @@ from engines.emulator.server import emulate
 from gateway.config import load_config
 from gateway.tuning.journal import Step, TuningJournal
 from gateway.tuning.pools import is_allowed
-from gateway.tuning.targets import Target
+from gateway.tuning.targets import TuningTarget
 from policies.planning.evidence import Memory
 from policies.planning.lengths import ADAPTIVE
 from policies.planning.plans import Plan
@@ -37,7 +37,7 @@ def as_live(setting, fixed, batch=32):
 def allowed(tmp_path, setting, **sections):
     config = load_config(write_policy(tmp_path, policy([LAUNCHED], **sections)))
     launch = config.launches[0]
-    target = Target(launch.name, (launch.model,), launch.setting, launch.setting, ())
+    target = TuningTarget(launch.name, (launch.model,), launch.setting, launch.setting, ())
     return is_allowed(setting, target, [], config)
 
 
