@@ -221,24 +221,41 @@ class Launcher:
         ]
         # Engines that are not serving come first: trying an edit on them costs nothing.
         for rollout in sorted(self._pending, key=lambda each: any(map(self._runs, each.before))):
-            barred = any(each.bars(rollout, self._pending) for each in self._rejections)
-            if not barred and not self._must_wait(rollout):
+            if not self._is_barred(rollout) and not self._must_wait(rollout):
                 await self._begin(rollout)
                 if rollout.before:
                     break  # that took time, in which the file may have changed
         return None
 
+    def _is_barred(self, rollout: Rollout) -> bool:
+        return any(each.bars(rollout, self._pending) for each in self._rejections)
+
     def _must_wait(self, rollout: Rollout) -> bool:
         on_probation = self._on_probation()
-        if not rollout.after or not any(map(self._runs, rollout.before)):
-            return False  # it costs the pool no engine that the file wants
+        if not any(map(self._runs, rollout.before)):
+            return False  # it costs the pool no engine
+        if not rollout.after:
+            return any(map(self._covers, rollout.before.values()))
         if any(each.after.keys() & rollout.before.keys() for each in on_probation):
             return False  # it corrects the edit that is on probation
-        loading = any(
-            each.phase is Phase.LOADING and not each.failures for each in self.supervisors.values()
-        )
+        loading = any(map(self._loads, self.supervisors))
         proven = frozenset().union(*(each.edit for each in self._rollouts if each.passed))
         return bool(self._held or loading or any(each.edit - proven for each in on_probation))
+
+    def _covers(self, leaving: Launch) -> bool:
+        """Whether an engine that is to leave must serve on, while its model's others change."""
+        if not leaving.gpus and "--gpu-memory-utilization" in leaving.flags:
+            return False  # they may share a GPU, and the change may need its memory
+        peers = [
+            name
+            for name, each in self.declared.items()
+            if name != leaving.name and each.model == leaving.model
+        ]
+        coming = [each for each in self._pending if not self._is_barred(each)]
+        changing = {name for each in (*coming, *self._on_probation()) for name in each.after}
+        changing |= {name for name in peers if self._loads(name)}
+        steady = [name for name in peers if name not in changing and self._runs(name)]
+        return not steady and not changing.isdisjoint(peers)
 
     async def _begin(self, rollout: Rollout) -> None:
         running = rollout.before
@@ -309,6 +326,9 @@ class Launcher:
 
     def _on_probation(self) -> list[Rollout]:
         return [each for each in self._rollouts if not each.passed]
+
+    def _loads(self, name: str) -> bool:
+        return self.supervisors[name].phase is Phase.LOADING and not self.supervisors[name].failures
 
     def _runs(self, name: str) -> bool:
         return name in self.supervisors and self.supervisors[name].phase is Phase.RUNNING

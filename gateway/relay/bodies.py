@@ -8,6 +8,7 @@ import asyncio
 import codecs
 import contextlib
 import json
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,8 @@ from gateway.relay.compression import Inflater
 
 UPLOAD_TIMEOUT = 300.0  # seconds
 PIECE = 256 << 10  # bytes that every piece but the last has at least
+# While others wait for memory, an upload that holds some may lag only so far behind this rate.
+SLOWEST_UPLOAD, GRACE = 256 << 10, 5.0  # bytes a second; seconds
 UNCOUNTED = 64 << 10  # bytes of each body; the server reads as much ahead on any connection
 
 Body = list[bytes]
@@ -44,6 +47,7 @@ class BodyMemory:
 
     def __init__(self) -> None:
         self.held = 0
+        self.waiting = 0  # uploads
         self._borrower: Upload | None = None
         self._freed = asyncio.Event()
 
@@ -54,8 +58,16 @@ class BodyMemory:
             if self._borrower is upload and self.held + size <= most:
                 break
             self._freed.clear()
-            await self._freed.wait()
+            self.waiting += 1
+            try:
+                await self._freed.wait()
+            finally:
+                self.waiting -= 1
         self.held += size
+
+    def wants_back(self, upload: "Upload") -> bool:
+        """Never from the borrower, so that one upload ends even where all are slow."""
+        return self.waiting > 0 and upload is not self._borrower
 
     def give_back(self, upload: "Upload", size: int) -> None:
         """The upload has ended, and `size` of its bytes are no longer held."""
@@ -70,6 +82,7 @@ class Upload:
 
     _held = 0
     _waited = 0.0  # seconds, for memory
+    _due = math.inf  # when it will have fallen behind, not counting that wait
 
     def __init__(self, memory: BodyMemory, limits: LimitsConfig) -> None:
         self._memory = memory
@@ -86,9 +99,9 @@ class Upload:
         if int(headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
         body, piece, size, more = [], bytearray(), 0, True
-        deadline = time.monotonic() + UPLOAD_TIMEOUT
+        began = time.monotonic()
         while more:
-            event = await (receive() if arrived else _in_time(receive, deadline + self._waited))
+            event = await (receive() if arrived else self._in_time(receive, began + self._waited))
             if event["type"] == "http.disconnect":
                 raise HungUp
             data, more = event["body"], event.get("more_body", False)
@@ -118,21 +131,25 @@ class Upload:
         try:
             async with asyncio.timeout(limits.queue_timeout - self._waited):
                 await self._memory.take(self, size - self._held, limits)
-            self._held = size
+            earned = (size - self._held) / SLOWEST_UPLOAD
+            self._held, self._due = size, min(self._due + earned, began - self._waited + GRACE)
         except TimeoutError:
             message = f"Other requests filled `limits.body_memory` for {limits.queue_timeout:g} s."
             raise ApiError(503, "memory_full", message, retry_after=5) from None
         finally:
             self._waited += time.monotonic() - began
 
-
-async def _in_time(receive: Receive, deadline: float) -> Message:
-    try:
-        async with asyncio.timeout(min(IDLE_TIMEOUT, deadline - time.monotonic())):
-            return await receive()
-    except TimeoutError:
+    async def _in_time(self, receive: Receive, began: float) -> Message:
+        deadline = min(time.monotonic() + IDLE_TIMEOUT, began + UPLOAD_TIMEOUT)
+        while (now := time.monotonic()) < deadline:
+            if now - self._waited > self._due and self._memory.wants_back(self):
+                message = "The body arrives slowly, and others wait for `limits.body_memory`."
+                raise ApiError(408, "upload_timeout", message)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(GRACE, deadline - now)):
+                    return await receive()
         message = f"A body must arrive in {UPLOAD_TIMEOUT:g} s, with no pause of {IDLE_TIMEOUT} s."
-        raise ApiError(408, "upload_timeout", message) from None
+        raise ApiError(408, "upload_timeout", message)
 
 
 async def read_small(receive: Receive, headers: Mapping[str, str]) -> bytes:

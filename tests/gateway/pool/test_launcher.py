@@ -197,6 +197,16 @@ async def test_engines_that_leave_come_back_if_their_successors_fail(pool, old, 
     await pool.applied()
 
 
+async def test_an_engine_that_leaves_serves_until_the_one_that_stays_is_back(pool):
+    await pool.start({}, {}, {})
+    ready, fleet = [], pool.gateway.fleet
+    fleet.on_change.append(lambda: ready.append(any(map(pool.launcher._runs, "abc"))))
+    pool.edit({}, args="--unknown")
+    await pool.undone()
+    await until(lambda: list(pool.pids()) == ["a"])
+    assert all(ready)
+
+
 async def test_the_last_good_launch_includes_its_config_file(pool):
     file = pool.folder / "vllm.yaml"
     file.write_text("dtype: half")

@@ -61,7 +61,7 @@ def test_utf_16_is_read_but_never_edited():
 async def announce(stack, gateway, size, path=CHAT, key="k"):
     """Send only the head of a request."""
     reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
-    stack.callback(writer.transport.abort)
+    stack.callback(lambda: writer.transport.abort())  # a writer that is collected closes
     writer.write(f"POST {path} HTTP/1.1\r\nx-api-key: {key}\r\n".encode())
     writer.write(b"content-length: %d\r\n\r\n" % size)
     return reader, writer
@@ -144,6 +144,19 @@ async def test_the_wait_for_memory_ends_and_every_ending_frees_it(gated, serve, 
     gated.gate.set()
     await asyncio.gather(*held)
     assert (await gateway.chat("x" * 200_000)).status_code == 200
+
+
+async def test_stalled_uploads_give_up_the_memory_that_others_wait_for(
+    engine, serve, stack, monkeypatch
+):
+    monkeypatch.setattr(bodies, "GRACE", 0.05)
+    gateway = await serve(await engine(), limits=TIGHT)
+    for count in (1, 2, 3):
+        _, writer = await announce(stack, gateway, 250_000)
+        writer.write(b" " * 200_000)
+        await until(lambda count=count: gateway.gateway.relay._memory.held == count * 200_000)
+    assert (await gateway.chat("x" * 200_000)).status_code == 200
+    await until(lambda: 408 in {call.status for call in gateway.ended})
 
 
 def helpers():
