@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -117,6 +118,7 @@ class Training:
 
     def stages(self) -> list[Stage]:
         stages = [self._convert(self.drafter)] if self.drafter and self.drafter.foreign else []
+        stages += [self._adapt(self.drafter)] if self.drafter and self.method != "mtp" else []
         stages.append(self._prepare())
         stages += [self._generate()] if self.offline else []
         stages.append(self._train())
@@ -131,6 +133,11 @@ class Training:
             *("--algorithm-kwargs", json.dumps({key: list(self.layers[:-1])})),
         )
         return Stage("convert", argv)
+
+    def _adapt(self, drafter: Drafter) -> Stage:
+        loadable = str(self.out / "converted") if drafter.foreign else drafter.name
+        paths = (loadable, drafter.name, self.engine.model, str(self.out / "start"))
+        return Stage("adapt", (sys.executable, "-m", "engines.training.adapt", *paths))
 
     def _prepare(self) -> Stage:
         argv = (
@@ -177,9 +184,14 @@ class Training:
     def _start(self) -> tuple[str, ...]:
         rate = ("--lr", str(_FINE_TUNING_RATE))
         if self.drafter:
-            weights = str(self.out / "converted") if self.drafter.foreign else self.drafter.name
+            weights = self.drafter.name if self.method == "mtp" else str(self.out / "start")
             return "--from-pretrained", weights, *rate
-        return rate if self.method == "mtp" else (LAYERS_FLAG, *map(str, self.layers[:-1]))
+        if self.method == "mtp":
+            return rate
+        # Or vLLM would mask the full layers, which were trained without a mask. See `adapt`.
+        has_full = "--full-attention-indices" in parse(self.trainer_args)
+        mask = ("--sliding-window-non-causal",) if has_full and self.method != "eagle3" else ()
+        return *mask, LAYERS_FLAG, *map(str, self.layers[:-1])
 
     def _stitch(self) -> Stage:
         paths = (str(self.chosen), self.engine.model, "--output-path", str(self.stitched))

@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from engines.launch.catalog import TARGETS
-from engines.training import models
+from engines.training import adapt, models
 from gateway.cli import build_app
 from tests.support.gateways import ROOT, GatewayProcess, chat, write_policy
 from tests.support.programs import CPU_VLLM, require
@@ -78,7 +78,9 @@ def test_every_command_passes_its_programs_own_parser(python, tmp_path, monkeypa
         for start, mode, gpus in ways
     ]
     runs += [("--model", model, "--from-scratch") for model in TARGETS]
-    commands = [argv for run in runs for argv in dry_run(data, *run)]
+    full = ("--trainer-args", "--full-attention-indices 0")
+    runs += [("--model", target, "--method", "dflash", "--from-scratch", *full)]
+    commands = [argv for run in runs for argv in dry_run(data, *run) if argv[1] != "-m"]
     assert {argv[1] for argv in commands} == {
         *("serve", "convert", "prepare-data", "generate-offline-data", "train", "stitch-mtp"),
         "--standalone",
@@ -94,3 +96,19 @@ def test_every_command_passes_its_programs_own_parser(python, tmp_path, monkeypa
     complaints = json.loads(output.splitlines()[-1])
     assert [pair for pair in zip(commands, complaints, strict=False) if pair[1]] == []
     assert all(complaints[len(commands) :])
+
+
+@pytest.mark.slow
+def test_an_adapted_drafter_has_its_own_rope_and_mask_and_the_users_labels(python, tmp_path):
+    script = [python, "-P", ROOT / "tests/support/tiny_drafters.py", tmp_path]
+    subprocess.run([*script, "make"], env=os.environ | QUIET, check=True)
+    for method in ("eagle3", "dflash"):
+        paths = (f"{method}-converted", method, "tuned", f"{method}-adapted")
+        adapt.main(*(str(tmp_path / each) for each in paths))
+    output = subprocess.check_output([*script, "load"], env=os.environ | QUIET)
+    assert json.loads(output.splitlines()[-1]) == {
+        "eagle3-converted": {"head": "base", "rope": 10_000, "sees_block": None},
+        "eagle3-adapted": {"head": "tuned", "rope": 500_000, "sees_block": None},
+        "dflash-converted": {"head": "base", "rope": 500_000, "sees_block": False},
+        "dflash-adapted": {"head": "tuned", "rope": 500_000, "sees_block": True},
+    }

@@ -60,6 +60,9 @@ def main(arguments):
         gpus = os.environ.get("HIP_VISIBLE_DEVICES")
         print(json.dumps({"step": arguments[0], "gpus": gpus, "pid": os.getpid()}), file=calls)
     print(TRAINER_LOG if arguments[0] == "train" else "A user's text")
+    if arguments[0] == "convert":
+        converted = DRAFTERS["eagle3"] | {"speculators_model_type": flags["--algorithm"]}
+        model_folder(Path(flags["--output-path"]), converted)
     if arguments[0] == "train":
         train(Path(flags["--save-path"]), int(flags["--epochs"]), os.environ.get("FAKE_TRAINER"))
 

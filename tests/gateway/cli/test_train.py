@@ -108,8 +108,15 @@ def test_the_server_gives_the_layers_that_the_drafter_reads(
     assert served_layers(output) == layers
     assert ("convert" in steps) == converts
     start = after(steps["convert"], "--output-path") if converts else bench.drafters[drafter]
-    assert after(steps["train"], "--from-pretrained") == start
+    adapted = after(steps["train"], "--from-pretrained")
+    assert steps["adapt"][-4:] == [start, bench.drafters[drafter], bench.target, adapted]
     assert not bench.steps() and len(list(bench.data.iterdir())) == 1
+
+
+def test_new_full_attention_layers_are_served_as_they_are_trained(bench):
+    more = ("--from-scratch", "--trainer-args", "--full-attention-indices 0", "--dry-run")
+    trainer = commands(bench.run("--method", "dflash", *more).stdout)["train"]
+    assert "--sliding-window-non-causal" in trainer
 
 
 def test_new_weights_get_the_same_layers_on_both_sides(bench):
@@ -137,7 +144,7 @@ def test_the_server_is_the_pools_engine_under_its_own_name(bench):
 def test_a_catalog_target_starts_from_its_published_drafter_even_with_no_hub(bench, no_hub):
     done = invoke(["train", str(bench.data), "--model", "Qwen/Qwen3-8B", "--dry-run"])
     published = TARGETS["Qwen/Qwen3-8B"].method("eagle3").checkpoint
-    assert after(commands(done.stdout)["train"], "--from-pretrained") == published
+    assert published in commands(done.stdout)["adapt"]
     assert "placeholders" in done.stderr
     with pytest.raises(UsageError, match="there is no network"):
         invoke(["train", str(bench.data), "--model", "Qwen/Qwen3-8B"])
