@@ -19,7 +19,7 @@ from unittest.mock import patch
 from loadtests.routing_cases import DENSE, EXPERTS, Case, measure, parse_options
 from policies.estimation import fitting
 from policies.estimation.acceptance import Mean, Means
-from policies.estimation.anomalies import CollapseWatch, Surprises
+from policies.estimation.anomalies import CollapseWatch, Creep, Surprises
 from policies.estimation.engines import Engine
 from policies.estimation.load import Load
 from policies.estimation.step_times import Point, StepTimes
@@ -86,6 +86,8 @@ def _set(owner: object, **values: Any) -> Callable[[], AbstractContextManager[An
 REMOVALS = {
     "line": _set(fitting, StepTimes=Buckets),
     "shifts": _set(Surprises, shift=_returning(0.0)),
+    "creep": _set(Creep, shift=_returning(0.0)),
+    "grouping": _set(prices, _MISFIT_PENALTY=0.0),
     "collapse": _set(CollapseWatch, judge=_returning(None)),
     "nominal": _set(Engine, is_nominal=property(lambda engine: engine.watch.collapsed)),
     "twins": _set(Engine, find_twin=_returning(None)),
@@ -105,6 +107,8 @@ REMOVALS = {
 MEANT_FOR = {
     "line": "drafters uniform conversations schedule slowdown drift bare trace",
     "shifts": "slowdown bare_collapse trace",
+    "creep": "slowdown bare_collapse",
+    "grouping": "live_uniform",
     "collapse": "collapse",
     "nominal": "schedule live",
     "twins": "uniform schedule_uniform",

@@ -7,8 +7,11 @@ from policies.estimation.observations import Count, Size
 from policies.requests import Acceptance, Source
 
 HORIZON = 150  # requests over which a mean fades; it is then good to about 1.5%
-_TYPICAL_OUTPUT = 250  # tokens of an answer that counts as one request in a mean
-_MOST_WEIGHT = 4.0  # requests that one long answer can count as
+_TYPICAL_OUTPUT = 250  # tokens of an answer that counts as one request; about a chat answer
+_MOST_WEIGHT = 4.0  # requests that one long answer can count as; chosen, so that none rules a mean
+# Requests that a workload's mean counts as, for its traits; tuned. With fewer, one unlucky answer
+# keeps such requests away from an engine, and so is never corrected.
+_LENT = 2.0
 # Variances of the logarithm of steps a token, about the simulator's spreads:
 BETWEEN_REQUESTS = 0.25**2
 _BETWEEN_TRAITS = 0.35**2
@@ -49,9 +52,8 @@ class Means:
         own = self.by_traits.get(workload, {}).get(traits)
         if own is None:
             return pooled.value, _BETWEEN_TRAITS
-        borrowed = 1 / (1 + own.weight * (_BETWEEN_TRAITS / BETWEEN_REQUESTS))
         variance = BETWEEN_REQUESTS / (own.weight + 1)
-        return own.value + borrowed * (pooled.value - own.value), variance
+        return own.value + (pooled.value - own.value) * _LENT / (_LENT + own.weight), variance
 
     def distrust(self, workload: str) -> None:
         """Let the next few requests outweigh all that is known of a workload."""

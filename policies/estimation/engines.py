@@ -50,6 +50,7 @@ class Engine:
         self.plain = setting is not None and not setting.speculates
         self.live = setting is not None and setting.live  # it runs draftgate's plugin
         self.held_at = -inf  # when the holdout last had it at length 0
+        self.batch_acceptance = Mean()  # expected of the first draft tokens in a live batch
         self.mean_length = Mean()  # as the plugin reports it
         self.watch = CollapseWatch(lambda: self.fitter.recover())
         self.edges = _edges(setting) if setting else {}

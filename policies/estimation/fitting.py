@@ -4,7 +4,7 @@ from copy import deepcopy
 from math import exp, log, sqrt
 
 from policies.estimation.acceptance import Mean
-from policies.estimation.anomalies import Slowdown, Spoilage, Surprises
+from policies.estimation.anomalies import Creep, Slowdown, Spoilage, Surprises
 from policies.estimation.estimates import ANY_ENGINE, Band, Estimates
 from policies.estimation.observations import Observation
 from policies.estimation.step_times import Point, StepTimes
@@ -26,6 +26,7 @@ _MAX_CURVES = 256  # for one identity; pods come and go under ever new names
 class Fitter:
     def __init__(self, name: str, estimates: Estimates) -> None:
         self.slowdown, self.surprises = Slowdown(), Surprises()
+        self._creep = Creep()
         self.mean_steps = Mean()  # of a request
         self._spoilage, self._refitted = Spoilage(), False
         self._name, self._curves = name, estimates.step_times
@@ -99,6 +100,10 @@ class Fitter:
     def _follow_shift(self, times: StepTimes, error: float, weight: float, batch: float) -> float:
         """Move the whole line if this error confirms a shift. Returns the log of the move."""
         if shift := self.surprises.shift(error, times.noise / weight):
+            self._creep.restart()
+        elif times.weight >= SETTLED and times.covers(batch):
+            shift = self._creep.shift(error, weight)
+        if shift:
             if times.weight < SETTLED or not times.covers(batch):
                 times.weight = min(times.weight, SETTLED / 4)  # a bend: learn the slopes anew
             else:

@@ -25,7 +25,7 @@ _LEAST_SLOPES = (1e-3, 1e-8, 1e-4)  # nothing is free, or it would draw every re
 _LEAST_FIXED = 0.1  # of a step; about that of a dense model at 256 sequences and length 7
 # Each term may explain 0.3 of the step more or less than is usual, once its load is past these.
 _PRIOR_ERROR, _LIGHT_LOAD = 0.3, (2.0, 30_000.0, 15.0)
-_FIRST_NOISE = 0.3**2  # of a request's log step time, about as on CPU engines
+FIRST_NOISE = 0.3**2  # of a request's log step time, about as on CPU engines
 _LEAST_NOISE = 0.02**2  # requests that overlap share their errors, so never trust them further
 _NOISE_HORIZON = 25  # requests; a variance is then good to about a fifth
 _HORIZON = 200  # requests; the level is then good to about 2% even without step counts
@@ -49,7 +49,7 @@ class StepTimes:
     )
     weight: Positive = 1.0  # requests that the means rest on
     count: Count = 1
-    noise: Positive = _FIRST_NOISE  # the variance of one request's log step time
+    noise: Positive = FIRST_NOISE  # the variance of one request's log step time
     lone_prefill: Mean = field(default_factory=Mean)  # the time a token, from TTFTs
 
     slope: Size = 0.0  # for each running sequence

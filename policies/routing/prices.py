@@ -13,10 +13,13 @@ from policies.estimation.engines import Engine
 from policies.requests import Request
 from policies.routing.affinity import Matches, cached_tokens
 
-_VENTURE_PENALTY = 4.0  # likewise, for each deviation of a Poisson count past a proven load
 _WAITING_PENALTY = 0.75  # times the request's own decoding, for each that waits for a slot; tuned
+_VENTURE_PENALTY = 4.0  # likewise, for each deviation of a Poisson count past a proven load; tuned
 MOST_KNOCK_ON = 3.0  # tuned: 1 loses 4% on conversations, and 4 loses 1% on a busy dense model
 _EDGE_PENALTY = 1.0  # times the request's own decoding, where drafting would stop; tuned
+# Times the request's own decoding, for a squared gap in acceptance. Tuned: 15 and 35 gain alike.
+_MISFIT_PENALTY = 20.0
+_MISFIT_LOAD = 32  # sequences at which half is charged; in a small batch one length suits all
 _new = tuple.__new__  # skips the slow constructor that NamedTuple generates
 
 
@@ -99,10 +102,21 @@ def price(engine: Engine, enquiry: Enquiry, total: float, now: float) -> Price |
         delay += decode * _EDGE_PENALTY * engine.edges.get(total, 0.0)
     if cap is not None and not load.capped and cap < (length := engine.mean_length.value):
         delay += total * decode * (1 - cap / length)  # the plugin holds the whole batch to a cap
-    queue += load.shunned * (prefill + decode + delay)
+    if engine.live and shared:
+        delay += decode * _misfit(engine, request, total)
+    if load.unserved:
+        queue += load.shunned * (prefill + decode + delay)
     cost = queue + prefill + decode + delay
     name = engine.name
     return _new(
         Price,
         (cost, queue, prefill, decode, delay, name, total, cached, steps, step, sqrt(variance)),
     )
+
+
+def _misfit(engine: Engine, request: Request, total: float) -> float:
+    """A live batch has one draft length, which is best only for requests that accept alike."""
+    batch = engine.batch_acceptance
+    own, _ = engine.estimates.first_token.expect(request.workload, request.traits, batch.value)
+    gap = own - batch.value if batch.weight else 0.0
+    return _MISFIT_PENALTY * gap * gap * total / (total + _MISFIT_LOAD)

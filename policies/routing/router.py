@@ -147,6 +147,7 @@ class Router:
         first_token = engine.estimates.first_token
         if engine.live and request.workload in first_token.by_workload:
             placement.acceptance, _ = first_token.expect(request.workload, request.traits, 0.0)
+            engine.batch_acceptance.add(placement.acceptance, 1.0, engine.load.total + 1)
         return placement
 
     def finish(
