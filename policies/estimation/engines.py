@@ -27,13 +27,14 @@ from policies.estimation.observations import Observation
 from policies.requests import MAX_DRAFT_LENGTH, MAX_TOKENS, Scrape, Source
 from policies.settings import Setting
 
-_RECENT = 20  # requests, or scrapes, behind the figures that follow the engine's present state
-_MOSTLY_UNCOUNTED = 0.2  # with a smaller share of counted replies, the rest teach step times too
-_JUDGED_DRAFTS = 10  # a reply with fewer says too little of its acceptance
+_RECENT = 20  # requests, or scrapes, behind figures of the engine's present state; chosen
+_MOSTLY_UNCOUNTED = 0.2  # chosen; with fewer counted replies, the rest teach step times too
+_JUDGED_DRAFTS = 10  # with fewer, a reply's acceptance has an error of over 0.15
 _KNOWN = 0.1**2  # the variance below which a usual acceptance is known; about five requests
 _MOST_NOMINAL = 4.0  # steps a token; drafting never makes a workload that much slower than another
 _SAME_DRAFTS = 0.15  # a gap in steps a token; two deviations between means of 20 requests
-_PULL = 0.02  # of nominal steps towards real ones, or their scale would wander without bound
+_PULL = 0.02  # of nominal steps towards real ones, or their scale would wander; chosen
+_HEALTHY = 0.9  # of the usual acceptance; two poor replies take an engine well below
 
 
 class Engine:
@@ -219,7 +220,7 @@ class Engine:
         if seen.steps and not self.is_nominal:
             means.add(seen.workload, seen.traits, seen.steps / decoded, weight)
             shift = self._surprises.shift(log(seen.steps / decoded / expected), BETWEEN_REQUESTS)
-            if shift and (shift < 0 or self.watch.share > 0.9):  # or it is this engine's collapse
+            if shift and (shift < 0 or self.watch.share > _HEALTHY):  # or it is a collapse
                 means.distrust(seen.workload)
             self.fitter.learn(seen, seen.steps, context, teach=True)
             return

@@ -11,13 +11,15 @@ from policies.estimation.step_times import Point, StepTimes
 from policies.requests import MAX_TOKENS
 
 MEASURED = 2  # requests before step times are used: an engine's very first is many times slower
-SETTLED = 20  # requests within which a surprise is blamed on the estimate, not on the engine
+SETTLED = 20  # requests within which a surprise is blamed on the estimate; five for each term
 
-_WARMING_UP = log(5)  # an unsettled estimate this much too slow came from a cold engine
-_SURE = 0.3  # of the mean request's steps; with fewer, a request counts for less
-_RECENT = 50  # requests behind that mean
+_WARMING_UP = log(5)  # chosen; an unsettled estimate so much too slow came from a cold engine
+_SURE = 0.3  # of the mean request's steps; chosen. With fewer, a request counts for less.
+_RECENT = 50  # requests behind that mean, which is then good to about a tenth
+_MOST_STEPS = 10  # times that mean, for one request; a true answer is seldom longer
 _WILD = 0.6  # a log error; twice the noise of engines that share a CPU
-_CLIP = 3.0  # standard deviations that one request can count for
+_CLIP = 3.0  # standard deviations that one request can count for; the usual rule for outliers
+_MOST_STALLED = 0.8  # of a step, by prefills; chosen, to keep clear of dividing by 0
 _LEAST_STEP, _LONGEST_STEP = 1e-7, 1e4  # seconds; outside these a timing cannot be true
 _MOST_PREFILLED = 2**20  # tokens in a step; vLLM is run with a few percent of this
 _MAX_CURVES = 256  # for one identity; pods come and go under ever new names
@@ -61,7 +63,7 @@ class Fitter:
         steps += seen.with_prefill
         if not steps or not _LEAST_STEP < (seconds := seen.seconds / steps) < _LONGEST_STEP:
             return None
-        most = 10 * self.mean_steps.value or steps
+        most = _MOST_STEPS * self.mean_steps.value or steps
         self.mean_steps.add(steps if steps < most else most, 1.0, _RECENT)
         if self.bands:
             self.choose_band(seen.batch)
@@ -119,7 +121,7 @@ class Fitter:
         error on both sides of the fit, where it would pass for a slope.
         """
         if times := self.times:
-            stalled = min(seen.prefill_rate * times.prefill_time_per_token, 0.8)
+            stalled = min(seen.prefill_rate * times.prefill_time_per_token, _MOST_STALLED)
             seconds = times.predict(seen.batch, context, 0.0) / (1 - stalled)
         own = seen.uncached / steps if seen.with_prefill else 0.0
         prefilled = min(seen.prefill_rate * seconds + own, _MOST_PREFILLED)

@@ -5,20 +5,21 @@ from math import inf, sqrt
 from policies.estimation.observations import Observation
 from policies.requests import MAX_SEQUENCES, MAX_TOKENS, Request, Scrape
 
-_REFRESH = 0.1  # seconds for which the count of other replicas' requests may be stale
-_GAIN = 0.05  # of running means, which thus follow the last 20 requests
+_REFRESH = 0.1  # seconds between the replicas' exchanges of their counts, in gateway/cluster
+_GAIN = 0.05  # of running means; chosen so that they follow the last 20 requests
+_KV_GAIN = 0.3  # likewise, the last three scrapes
 _LEAST_HIT_RATE = 0.02  # at 0, no hit would be expected again, and so none would be noticed
 _OLDEST = 100  # mean lifetimes; a greater mean age comes of a wrong timing
-_KV_FULL = 0.9  # above this, a queue is put down to the KV cache and not to the batch limit
+_KV_FULL = 0.9  # chosen; above it a queue is put down to the KV cache, and not to the batch limit
 _KV_MEASURABLE = 0.3  # below this usage, rounding to blocks hides the capacity
-_CONFIRMATIONS = (
-    3  # scrapes before a queue or a surplus is believed; chosen, as gauges lag a scrape
-)
+_CONFIRMATIONS = 3  # scrapes before a surplus is believed; chosen, as gauges lag a scrape
 _BRIEF_PREFILL = 0.25  # seconds, a quarter of the time between scrapes; longer ones make a queue
-_RETEST = 15  # scrapes without a queue, at most, before a learned limit is tried again; chosen
+_UNWITNESSED = 15  # scrapes for which a limit lasts that only the engine's gauges showed; chosen
+_MOST_PATIENCE = 255  # scrapes between retests, which then hold up well under 1 request in 100
 _LARGEST_LASTS = 1000  # scrapes; chosen so that one peak of a day is compared with the last
 _VENTURE = 0.1  # past the largest batch, between scrapes: a wait of a tenth of an answer at most
 _ANY_ENGINE_RUNS = 32  # sequences; chosen, as an eighth of vLLM's smallest default limit on a GPU
+_MOST_DOUBLINGS = MAX_SEQUENCES.bit_length()  # of refusals, which then outweigh any load
 _WAVER = 0.02  # of a full batch: about those that end in one step, whose slots are not yet filled
 
 
@@ -27,14 +28,17 @@ class LimitFinder:
 
     A busy engine always has a few waiting, which came during its present step. Were they taken for
     a queue, the router would hold the engine at that load, and so confirm its own mistake. For the
-    same reason a limit is tried again once its queue has gone.
+    same reason a limit is tried again once its queue has gone. That is a few more sequences, which
+    are withdrawn as soon as they are seen to wait.
     """
 
     def __init__(self) -> None:
         self._found = inf
         self._largest = 0.0  # batch, lately
         self._calm = 0  # scrapes since the last queue
-        self._patience = 0  # calm scrapes before a retest; one more each time that the limit holds
+        self._patience = (
+            0  # calm scrapes before a retest; it doubles each time that the limit holds
+        )
         self._beyond = 0.0  # sequences by which a retest exceeds the limit
         self._witnessed = False  # the gateways' own count bore the queue out
 
@@ -48,13 +52,14 @@ class LimitFinder:
         self._largest = max(self._largest * (1 - 1 / _LARGEST_LASTS), min(running, sent))
         self._calm += 1
         disproved = running > self._found + self._beyond / 2
-        if disproved or (self._calm > _RETEST and not self._witnessed):
+        if disproved or (self._calm > _UNWITNESSED and not self._witnessed):
             self._found, self._patience = inf, 0
         arrivals = running / steps if steps else _WAVER * running  # in a step, by Little's law
         queued = waiting > arrivals + 3 * sqrt(arrivals)  # three deviations of a Poisson count
-        if queued and running and running >= self._largest * (1 - _WAVER):
+        retested = self._calm > self._patience and running + waiting >= self._found + self._beyond
+        if (queued or retested) and running and running >= self._largest * (1 - _WAVER):
             self._found = max(running, round(self._largest))
-            self._calm, self._patience = 0, min(self._patience + 1, _RETEST)
+            self._calm, self._patience = 0, min(2 * self._patience + 1, _MOST_PATIENCE)
             self._beyond, self._witnessed = 1 + int(_WAVER * running), sent > running
         return max(self._found + self._beyond * (self._calm > self._patience), running)
 
@@ -106,7 +111,7 @@ class Load:
 
         It doubles with each refusal, so a few outweigh any load that the other engines have.
         """
-        return self.unserved and (1 << min(self.unserved, 20)) - 1
+        return self.unserved and (1 << min(self.unserved, _MOST_DOUBLINGS)) - 1
 
     @property
     def context(self) -> float:
@@ -211,4 +216,5 @@ class Load:
         if usage > _KV_MEASURABLE and self.sequences and running:
             # Measured in the gateway's own estimate of tokens, so shared prefixes cancel out.
             full = max(self.context / self.sequences * running / usage, 1.0)
-        self.kv_tokens = 0.7 * self.kv_tokens + 0.3 * full if self.kv_tokens < inf else full
+        known = self.kv_tokens if self.kv_tokens < inf else full
+        self.kv_tokens = known + _KV_GAIN * (full - known) if full < inf else inf

@@ -24,14 +24,17 @@ _USUAL_SLOPES = (1e-2, 3e-6, 3e-3)
 _LEAST_SLOPES = (1e-3, 1e-8, 1e-4)  # nothing is free, or it would draw every request
 _LEAST_FIXED = 0.1  # of a step; about that of a dense model at 256 sequences and length 7
 # Each term may explain 0.3 of the step more or less than is usual, once its load is past these.
+# Chosen, as loose enough for both a dense model and a mixture of experts.
 _PRIOR_ERROR, _LIGHT_LOAD = 0.3, (2.0, 30_000.0, 15.0)
 FIRST_NOISE = 0.3**2  # of a request's log step time, about as on CPU engines
 _LEAST_NOISE = 0.02**2  # requests that overlap share their errors, so never trust them further
 _NOISE_HORIZON = 25  # requests; a variance is then good to about a fifth
 _HORIZON = 200  # requests; the level is then good to about 2% even without step counts
 _LIFETIMES = 8  # but at least this many times the batch, or the load hardly varies within it
+_NEAR = 1.5  # times the measured batch; chosen, as a bend takes a doubling or more to show
 _ALIKE = 0.08  # in the log step time; equal GPUs differ by a few percent
 _REFIT = 12  # fits in a horizon, to save CPU; each request until there are so many
+_MOST_OFF = 10  # times, for one timed prefill; the usual slopes are only that good
 _LEAST_PREFILL, _LONG_PREFILL = 32, 1000  # tokens: a TTFT hides the first, and shows the second
 
 
@@ -71,7 +74,7 @@ class StepTimes:
 
     def covers(self, batch: float) -> bool:
         """Whether a batch is near enough to those measured that a bend cannot explain much."""
-        return self.batch / 1.5 - 1 < batch < 1.5 * self.batch + 1
+        return self.batch / _NEAR - 1 < batch < _NEAR * self.batch + 1
 
     def resembles(self, other: "StepTimes") -> bool:
         """Whether two engines are equally fast, as far as can be told."""
@@ -129,7 +132,7 @@ class StepTimes:
         """Learn from the time that a prompt, prefilled alone, added to its first step."""
         if tokens >= _LEAST_PREFILL:
             known = max(self.lone_prefill.value, self.prefill_time_per_token)
-            per_token = min(max(seconds / tokens, known / 10), known * 10)
+            per_token = min(max(seconds / tokens, known / _MOST_OFF), known * _MOST_OFF)
             self.lone_prefill.add(per_token, min(tokens / _LONG_PREFILL, 1.0), _NOISE_HORIZON)
 
     def scale(self, factor: float) -> None:
@@ -175,9 +178,7 @@ class StepTimes:
             each * shrink * usual for each in slopes
         )
         self.fixed = (1 - loaded * shrink) * usual
-        along = [
-            means[i] / units[i] for i in _TERMS
-        ]  # sequences, tokens and prefills rise together
+        along = [means[i] / units[i] for i in _TERMS]  # the three loads rise together
         variance = _dot(along, [_dot(row, along) for row in inverse])
         self.slope_error = sqrt(abs(variance)) * usual / self.batch
 

@@ -10,6 +10,7 @@ FIRST_OUTPUT = 256.0  # tokens, about a chat answer; until a workload has been a
 _LENGTH_HORIZON = 200  # requests; a mean length is then good to about 5%
 _MIX_HORIZON = 1000  # a workload's share, to about 1 point
 _WEIGHT_HORIZON = 50  # short, so that a dashboard shows a change of routing at once
+_EACH = 12  # but so many for each engine, as in a pool of four
 _MOST_GROWTH = 32  # times the mean that one answer can count for; a true one is seldom longer
 
 
@@ -64,7 +65,7 @@ class ModelTraffic:
         demand.prompt_tokens += gain * (seen.prompt_tokens - demand.prompt_tokens)
         output = min(seen.output_tokens, _MOST_GROWTH * max(demand.output_tokens, FIRST_OUTPUT))
         demand.output_tokens += gain * (output - demand.output_tokens)
-        demand.engines.add(seen.engine, max(_WEIGHT_HORIZON, 12 * len(demand.engines.counts)))
+        demand.engines.add(seen.engine, max(_WEIGHT_HORIZON, _EACH * len(demand.engines.counts)))
         self.shares.add(seen.workload, _MIX_HORIZON)
 
 

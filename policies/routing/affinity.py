@@ -4,6 +4,8 @@ from policies.estimation.load import Load
 from policies.requests import Prefixes
 
 GENERATION = 25_000  # prefixes; two generations are kept, about 20 MB in all
+_MOST_HOLDERS = 256  # of a prefix; chosen, as more are caches of engines that have restarted
+_RETRIES = 2  # chosen: so many branches may be one user's retries, and more make a prefix shared
 _BLOCK = 16  # tokens; vLLM caches nothing shorter
 
 
@@ -48,7 +50,7 @@ class Affinity:
                     holders.branches = 0
                 young[digest] = holders
             holders[load.cache] = load.written
-            if len(holders) > 256:  # caches of engines that have since restarted
+            if len(holders) > _MOST_HOLDERS:
                 del holders[min(holders)]
         if len(young) >= GENERATION:
             self._young, self._old = {}, young
@@ -66,7 +68,7 @@ def cached_tokens(matches: Matches, load: Load) -> tuple[float, float]:
         if written is not None and load.written - written < load.cache_size:
             cached = tokens * load.hit_rate
             break
-        if not shared and holders.branches > 2:
+        if not shared and holders.branches > _RETRIES:
             shared, branches = tokens, holders.branches
     if shared:
         return cached, shared - (shared - cached) / branches

@@ -11,6 +11,8 @@ from policies.routing.affinity import Matches
 from policies.routing.prices import Price
 
 SHORTLIST = 8  # of more engines than this only the most promising are priced, to bound CPU time
+_REMEMBERED, _SAMPLED = 2, 3  # chosen so that the shortlist is about that long
+_GAIN = 0.05  # of the count of replicas; chosen so that it follows the last 20 requests
 
 
 class Balancer:
@@ -46,7 +48,7 @@ class Balancer:
     def count_peers(self, load: Load) -> None:
         """Call with an engine that has just been given a request."""
         if load.elsewhere or self.peers:
-            peers = self.peers + 0.05 * (load.elsewhere / load.sequences - self.peers)
+            peers = self.peers + _GAIN * (load.elsewhere / load.sequences - self.peers)
             self.peers = peers if peers > 1e-3 else 0.0
 
 
@@ -74,12 +76,12 @@ class Shortlist:
         loads = [engine.load.total + engine.load.shunned for engine in candidates]
         listed.append(candidates[loads.index(min(loads))])
         if matches and len(holders := matches[0][1]) <= SHORTLIST:
-            listed += [engine for engine in candidates if engine.load.cache in holders][:3]
-        listed += self._rng.choices(candidates, k=3)
+            listed += [engine for engine in candidates if engine.load.cache in holders][:_SAMPLED]
+        listed += self._rng.choices(candidates, k=_SAMPLED)
         return list(dict.fromkeys(listed))
 
     def remember(self, kind: tuple[str, int], priced: list[tuple[Price, Engine]]) -> None:
-        best = sorted(priced, key=lambda entry: entry[0].cost)[:2]
+        best = sorted(priced, key=lambda entry: entry[0].cost)[:_REMEMBERED]
         self._cheapest[kind] = [engine for _, engine in best]
 
 

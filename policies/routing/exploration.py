@@ -13,7 +13,7 @@ from statistics import NormalDist
 from policies.estimation.engines import Engine
 from policies.routing.prices import Price
 
-DEFAULT_SHARE = 0.02
+DEFAULT_SHARE = 0.02  # chosen, so that exploring loses under 2% of the time
 
 CHEAPEST = "lowest cost"
 TIED = "its cost equals the lowest, within the error"

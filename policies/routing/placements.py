@@ -7,7 +7,8 @@ from policies.estimation.observations import Observation
 from policies.requests import MAX_DRAFT_LENGTH, MAX_SECONDS, Outcome, Prefixes, Source
 from policies.routing.prices import Enquiry, Price
 
-_MOST_CROWDING = 4.0  # keeps a wrong, tiny decode time from passing for a flood of prefills
+_MOST_CROWDING = 4.0  # chosen; keeps a wrong, tiny decode time from passing for a flood of prefills
+_LEAST_CACHED = 64  # tokens, four of vLLM's blocks; fewer are lost in rounding
 
 
 class Placement:
@@ -121,7 +122,7 @@ class Placement:
         share = min(max(outcome.cached_tokens / outcome.prompt_tokens, 0.0), 1.0)
         cached = share * self.request.prompt_tokens
         hit_rate = None
-        if self.cached > 64 * self.load.hit_rate:  # fewer are lost in rounding to blocks
+        if self.cached > _LEAST_CACHED * self.load.hit_rate:
             hit_rate = min(cached * self.load.hit_rate / self.cached, 1.0)
         return self.request.prompt_tokens - cached, hit_rate
 

@@ -35,8 +35,8 @@ from policies.routing.prices import Enquiry, Price, price
 POLICIES = ("adaptive", "least_load", "round_robin", "static")
 OBJECTIVES = ("throughput", "latency")
 DEFAULT_EXPLORATION = DEFAULT_SHARE
-EXPLAINED = 2000  # recent requests that can be explained
-MAX_IDENTITIES = 256  # kept beyond those in use; the longest unused goes first
+EXPLAINED = 2000  # recent requests that can be explained; chosen, to bound memory
+MAX_IDENTITIES = 256  # kept beyond those in use, likewise; the longest unused goes first
 
 Weights = Mapping[str, Mapping[str, float]]  # by workload, then by engine name
 _Choice = tuple[Engine, str]  # and the reason

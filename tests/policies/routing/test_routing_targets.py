@@ -7,6 +7,7 @@ import pytest
 
 from engines.simulator import pools
 from engines.simulator.assumptions import DEFAULT
+from engines.simulator.reports import combine
 from engines.simulator.simulation import Simulation
 from engines.simulator.traffic import LabelledPrompt, Traffic
 from loadtests.routing import GOALS
@@ -121,6 +122,39 @@ def test_no_long_queue_forms_on_a_fast_engine_while_a_slow_one_has_room():
     run.run(1000)
     run.run(500)
     assert max(len(slot.model.waiting) for slot in run.slots.values()) < 12
+
+
+def test_a_rise_to_every_slot_in_the_pool_makes_no_long_wait():
+    def worst_wait(policy):
+        run = Simulation(GEMMA, MIXED, policy=policy, learning=policy == "adaptive")
+        hours = []
+        for users in (128, 256, 512, 768, 1024, 1024):
+            run.set_users(users)
+            hours.append(run.run(seconds=6))
+        return combine(hours).time_to_first_token(99)
+
+    assert worst_wait("adaptive") < 3 * worst_wait("least_load")
+
+
+def test_an_engine_in_a_large_batch_has_its_share_back_after_a_slowdown():
+    run = Case("slowdown", QWEN, 256).start("adaptive")
+    run.set_users(256)
+    shares = []
+    for slowdown in (1.0, 2.0, 1.0):
+        run.slots["engine-1"].model.slowdown = slowdown
+        run.run(500)
+        shares.append(run.run(400).weights()["engine-1"])
+    assert shares[1] < 0.6 * shares[0]
+    assert shares[2] > 0.8 * shares[0]
+
+
+def test_equal_live_engines_each_get_like_requests():
+    pool = [Setting("mtp", 5, live=True)] * 2
+    _, run = speed("adaptive", pool, users=128, traffic=Traffic(mix={CHAT: 1, CODE: 1}))
+    stats = run.run(300)
+    assert (
+        abs(stats.weights(CHAT).get("engine-0", 0) - stats.weights(CODE).get("engine-0", 0)) > 0.6
+    )
 
 
 def test_a_shortlist_routes_64_engines_nearly_as_well_as_pricing_them_all():
