@@ -23,6 +23,7 @@ class Key:
     name: str
     models: tuple[str, ...]  # empty: all
     quota: Quota
+    priority: int = 0
 
     def may_use(self, model: str) -> bool:
         return not self.models or model in self.models
@@ -44,7 +45,8 @@ class Access:
             quota.requests.per_minute = key.requests_per_minute
             quota.tokens.per_minute = key.tokens_per_minute
             quota.max_concurrency = key.max_concurrency
-            self._keys[_digest(key.key.get_secret_value())] = Key(key.name, key.models, quota)
+            digest = _digest(key.key.get_secret_value())
+            self._keys[digest] = Key(key.name, key.models, quota, key.priority)
         self._admin = _digest(auth.admin_key.get_secret_value()) if auth.admin_key else None
         self._loopback = is_loopback(config.server.host)
         self._hosts = {"localhost", *(host.lower() for host in config.server.allowed_hosts)}

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import time
 from importlib.metadata import version
+from math import inf
 from typing import Annotated, Any
 
 import msgspec
@@ -150,6 +151,7 @@ async def describe(gateway: Gateway) -> dict[str, Any]:
         "objective": config.routing.objective,
         "workloads": _workloads(gateway),
         "queued": gateway.workers.queued,
+        "slos": gateway.monitoring.goodput(),
         "warnings": gateway.workers.warnings,
         "sharing": gateway.sharing.describe(),
         "workers": [os.getpid(), *gateway.workers.pids],
@@ -166,6 +168,7 @@ def _describe_engine(
     endpoint, monitor = upstream.endpoint, upstream.monitor
     written = declared.get(target_name(upstream) or "", endpoint.setting)
     gauges = monitor.counters if monitor.scraped_at else None
+    useful = upstream.room.useful(upstream.engine) if upstream.room else inf
     learned = gateway.router.describe(upstream.engine, _workloads(gateway))
     slow = [] if learned["warnings"] else gateway.monitoring.savings.warnings(upstream.name)
     return {
@@ -175,6 +178,7 @@ def _describe_engine(
         "status": _status(upstream),
         "problem": upstream.problem,
         "in_flight": upstream.all_in_flight,
+        "useful_concurrency": round(useful) if useful < inf else None,
         "model": upstream.model,
         "models": {name: model.context for name, model in upstream.models.items()},
         "setting": upstream.label,

@@ -59,9 +59,9 @@ class Gateway:
         self.launcher = launcher = Launcher(fleet, self._refresh_pool, warn, good.read, good.write)
 
         self.sharing = sharing = Sharing(config, leads, fleet, router, access, warn)
-        self.workers = workers = Workers(config, sharing, fleet, self._own_endpoints, self.status)
+        self.workers = Workers(config, sharing, fleet, self._own_endpoints, self.status)
         self.tuner = Tuning(
-            config, fleet, router, launcher, cluster, sharing, lambda: workers.queued, warn
+            config, fleet, router, launcher, cluster, sharing, self._backlog, warn
         )
         launcher.as_tuned = self.tuner.as_tuned
         self.monitoring = Monitoring(config, leads, fleet, router, self.tuner, warn)
@@ -117,6 +117,10 @@ class Gateway:
         elif self.warnings.get(topic) != message:
             self.warnings[topic] = message
             log.warning("%s", message)
+
+    def _backlog(self) -> int:
+        """Requests that the tuner plans for. With an SLO by priority, others are meant to wait."""
+        return 0 if any(slo.priorities for slo in self.config.slos) else self.workers.queued
 
     def _apply(self, config: Config) -> None:
         self.config = self.workers.config = config

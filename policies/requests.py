@@ -56,6 +56,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     prefixes: Prefixes = ()
     key: str | None = None  # the API key's name
     prompts: int = 1
+    priority: int = 0  # the lowest number goes first
 
 
 class Source(StrEnum):

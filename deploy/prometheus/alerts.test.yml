@@ -176,3 +176,30 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, engine: forgotten}
             exp_annotations: {summary: The draft length of engine forgotten has been pinned for 6 hours.}
+
+  - name: an SLO that is missed, one that is met, and a batch key that is shed
+    interval: 1m
+    input_series:
+      - {series: 'draftgate_slo_target_ratio{job="p", slo="chat"}', values: 0.95x40}
+      - {series: 'draftgate_slo_target_ratio{job="p", slo="loose"}', values: 0.5x40}
+      - {series: 'draftgate_slo_requests_total{job="p", slo="chat", result="met"}', values: 0+90x40}
+      - {series: 'draftgate_slo_requests_total{job="p", slo="chat", result="missed"}', values: 0+10x40}
+      - {series: 'draftgate_slo_requests_total{job="p", slo="loose", result="met"}', values: 0+90x40}
+      - {series: 'draftgate_slo_requests_total{job="p", slo="loose", result="missed"}', values: 0+10x40}
+      - {series: 'draftgate_queued_requests{job="p"}', values: 500x40}
+      - {series: 'draftgate_tenant_requests_total{job="p", key="batch", result="failed"}', values: 0+60x40}
+      - {series: 'draftgate_tenant_requests_total{job="p", key="batch", result="ok"}', values: 0+40x40}
+      - {series: 'draftgate_tenant_requests_total{job="p", key="chat", result="refused"}', values: 0+5x40}
+      - {series: 'draftgate_tenant_requests_total{job="p", key="chat", result="ok"}', values: 0+95x40}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: DraftgateSloMissed
+        exp_alerts:
+          - exp_labels: {severity: warning, job: p, slo: chat}
+            exp_annotations: {summary: Only 90% of requests are within the SLO chat.}
+      - eval_time: 40m
+        alertname: DraftgateKeyTurnedAway
+        exp_alerts:
+          - exp_labels: {severity: info, job: p, key: batch}
+            exp_annotations: {summary: "Most requests of the key batch are refused, shed or fail."}
+      - {eval_time: 40m, alertname: DraftgateOverloaded, exp_alerts: []}

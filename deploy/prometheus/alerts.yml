@@ -40,19 +40,41 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests fail or are cut short."
 
       - alert: DraftgateOverloaded
-        expr: sum by (job) (draftgate_queued_requests) > 0
+        # With an SLO, batch requests are meant to wait, and DraftgateSloMissed takes over.
+        expr: sum by (job) (draftgate_queued_requests) > 0 unless on (job) draftgate_slo_target_ratio
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "Every engine is full, and {{ $value }} requests wait in the gateway."
 
       - alert: DraftgateSlowFirstToken
-        # Set this to your own objective.
-        expr: histogram_quantile(0.95, sum by (job, le) (rate(draftgate_time_to_first_token_seconds_bucket[5m]))) > 5
+        # For pools without an SLO.
+        expr: |
+          histogram_quantile(0.95, sum by (job, le) (rate(draftgate_time_to_first_token_seconds_bucket[5m]))) > 5
+            unless on (job) draftgate_slo_target_ratio
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "One request in twenty waits over 5 s for its first token."
+
+      - alert: DraftgateSloMissed
+        expr: |
+          sum by (job, slo) (rate(draftgate_slo_requests_total{result="met"}[5m]))
+            / sum by (job, slo) (rate(draftgate_slo_requests_total[5m]))
+            < max by (job, slo) (draftgate_slo_target_ratio)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Only {{ $value | humanizePercentage }} of requests are within the SLO {{ $labels.slo }}."
+
+      - alert: DraftgateKeyTurnedAway
+        expr: |
+          sum by (job, key) (rate(draftgate_tenant_requests_total{key!="", result=~"refused|failed"}[5m]))
+            / sum by (job, key) (rate(draftgate_tenant_requests_total[5m])) > 0.5
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Most requests of the key {{ $labels.key }} are refused, shed or fail."
 
       - alert: DraftgateKvCacheFull
         expr: max by (job, engine) (draftgate_engine_kv_cache_usage_ratio) > 0.95

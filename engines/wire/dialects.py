@@ -25,7 +25,7 @@ class Dialect:
     takes_n: bool = False
     lists: tuple[str, ...] = ()  # fields of which each entry makes a prompt
     is_form: bool = False  # the body is multipart/form-data
-    priority_in_body: bool = False  # vLLM ignores its priority header here
+    priority_in_body: bool = False  # vLLM may ignore its priority header here
     answer: bytes = b""  # what every answer holds, where it has no id, usage or data
 
     def error_event(self, code: str, message: str) -> bytes:
@@ -85,8 +85,10 @@ BATCH = Dialect(
     takes_n=True,
     priority_in_body=True,
 )
-COHERE = Dialect("/cohere/v2/chat")
-GENERATE = Dialect("/inference/v1/generate", "token_ids", takes_n=True, answer=b'"choices"')
+COHERE = Dialect("/cohere/v2/chat", priority_in_body=True)
+GENERATE = Dialect(
+    "/inference/v1/generate", "token_ids", takes_n=True, priority_in_body=True, answer=b'"choices"'
+)
 
 
 def _pooling(path: str, *lists: str) -> Dialect:

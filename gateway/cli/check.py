@@ -46,7 +46,8 @@ def check(
             setting = engine.setting.label if engine.setting else "setting not declared"
             print(f"{engine.name}: attach to {engine.url} ({setting})")
             if engine.live_length:
-                archive, variables = Path(install.ARCHIVE).absolute(), config.length_goal.variables
+                archive = Path(install.ARCHIVE).absolute()
+                variables = config.length_goal([engine.model] if engine.model else []).variables
                 steps = instructions(archive, engine.setting, engine.max_num_seqs, variables)
                 print(indent(f"# Write the plugin:\ndraftgate plugin\n\n{steps}", "  "))
         else:

@@ -69,13 +69,15 @@ class Reloader:
         try:
             new = await asyncio.to_thread(self._load)  # its checks may run other programs
             server = new.server.model_copy(update=old.server.model_dump(include=_BOUND))
-            config = new.model_copy(update={"server": server, "state": old.state})
+            config = new.model_copy(
+                update={"server": server, "state": old.state, "metrics": old.metrics}
+            )
             self._apply(config)
         except UsageError as error:
             self._warn("policy", f"The policy file was not applied; the old one holds.\n{error}")
             return
         self._config = config
-        waiting = server != new.server or old.state != new.state
-        message = "Changes to `state`, and to `server` but for `allowed_*`, need a restart."
+        waiting = server != new.server or (old.state, old.metrics) != (new.state, new.metrics)
+        message = "Changes to `state`, `metrics`, and `server` but for `allowed_*`, need a restart."
         self._warn("policy", message if waiting else None)
         log.info("the policy file was applied")

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -29,10 +30,13 @@ from gateway.config.sections import (
     CaptureConfig,
     HoldoutConfig,
     LoggingConfig,
+    MetricsConfig,
     StateConfig,
     TracingConfig,
 )
+from gateway.config.slos import MAX_SLOS, SloConfig
 from gateway.config.tuning import TuningConfig
+from policies.admission.slos import SLO, strictest
 
 VERSION = 1
 MAX_ENGINES = 1024
@@ -78,12 +82,14 @@ class Config(BaseSettings):
     routing: RoutingConfig = RoutingConfig()
     classifier: ClassifierConfig = ClassifierConfig()
     limits: LimitsConfig = LimitsConfig()
+    slos: Annotated[tuple[SloConfig, ...], Field(max_length=MAX_SLOS)] = ()
     tuning: TuningConfig = TuningConfig()
     holdout: HoldoutConfig = HoldoutConfig()
     state: StateConfig = StateConfig()
     auth: AuthConfig = AuthConfig()
     capture: CaptureConfig = CaptureConfig()
     logging: LoggingConfig = LoggingConfig()
+    metrics: MetricsConfig = MetricsConfig()
     tracing: TracingConfig = TracingConfig()
 
     _pool_name: str = "default"
@@ -155,6 +161,15 @@ class Config(BaseSettings):
             _require_known(defined.keys, keys, "key", "classifier", "workloads", index, "keys")
         return self
 
+    @model_validator(mode="after")
+    def _slos_apply(self) -> Self:
+        require_unique([slo.name for slo in self.slos], "slos")
+        for index, slo in enumerate(self.slos):
+            if earlier := next((each for each in self.slos[:index] if each.hides(slo)), None):
+                message = f"{earlier.name!r} covers all of its requests first; list this one before"
+                raise Mistake(message, "slos", index)
+        return self
+
     @property
     def state_directory(self) -> Path:
         """Where this gateway keeps what outlives it. By default, each pool has its own."""
@@ -176,11 +191,16 @@ class Config(BaseSettings):
     def launch_of(self, engine: EngineConfig) -> Launch:
         logs = self.launch.log_directory or self.state_directory / "logs"
         launch = engine.to_launch(self.launch, logs, self.engine_key(engine))
-        return replace(launch, goal=self.length_goal)
+        return replace(launch, goal=self.length_goal(launch.served_models))
 
-    @property
-    def length_goal(self) -> LengthGoal:
-        return LengthGoal(self.routing.objective, self.tuning.max_time_per_token)
+    def length_goal(self, models: Collection[str] = ()) -> LengthGoal:
+        slo = self.slo_on(models)
+        limit = min(slo.tpot if slo else inf, self.tuning.max_time_per_token or inf)
+        return LengthGoal(self.routing.objective, limit if limit < inf else None)
+
+    def slo_on(self, models: Collection[str]) -> SLO | None:
+        """What an engine of these models must keep to."""
+        return strictest([each.slo for each in self.slos], models)
 
     @property
     def launches(self) -> list[Launch]:

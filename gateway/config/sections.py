@@ -27,6 +27,7 @@ from gateway.config.fields import (
     Workload,
     require_unique,
 )
+from gateway.config.slos import Priority
 
 _OTLP_PATH = "/v1/traces"
 
@@ -39,6 +40,7 @@ class KeyConfig(Section):
     tokens_per_minute: PositiveInt | None = None
     max_concurrency: PositiveInt | None = None
     capture: bool = True
+    priority: Priority = 0
 
 
 class AuthConfig(Section):
@@ -83,6 +85,20 @@ class LoggingConfig(Section):
     format: Annotated[Literal["text", "json"], Spelled] = "text"
     requests: bool = True
     file: Location | None = None
+
+
+_Bounds = Annotated[Many[Seconds], Field(max_length=64)]
+
+
+class BucketsConfig(Section):
+    request_duration: _Bounds = ()
+    time_to_first_token: _Bounds = ()
+    time_per_output_token: _Bounds = ()
+    queue_wait: _Bounds = ()
+
+
+class MetricsConfig(Section):
+    buckets: BucketsConfig = BucketsConfig()
 
 
 def _collector_url(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 from datetime import datetime
-from math import inf
+from math import inf, log
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt, model_validator
 from gateway.config.engines import Gpus, Speculative
 from gateway.config.fields import Many, Mistake, Seconds, Section, Spelled
 from gateway.config.windows import MAX_WINDOWS, Window
+from policies.admission import slos
 from policies.planning.forecasts import SLO
 from policies.planning.lengths import usual_lengths
 from policies.planning.tuner import Limits
@@ -87,6 +88,16 @@ class TuningConfig(Section):
     @property
     def slo(self) -> SLO:
         return SLO(self.max_time_to_first_token or inf, self.max_time_per_token or inf)
+
+    def mean_slo(self, promised: slos.SLO | None, spread: float = 1.0) -> SLO:
+        """The planner predicts means. `spread` is TPOT at the percentile over its mean."""
+        own = self.slo
+        if promised is None:
+            return own
+        # Waits are taken to be exponential. Where only some priorities have an SLO, the queue's
+        # order keeps their TTFT, and the mean says nothing about it.
+        tail = inf if promised.priorities else promised.ttft / -log(1 - promised.percentile / 100)
+        return SLO(min(own.ttft, tail), min(own.tpot, promised.tpot / spread))
 
     @property
     def limits(self) -> Limits:

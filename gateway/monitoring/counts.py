@@ -6,12 +6,14 @@ and two samples give the time between them by subtraction.
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from math import inf
 
+from gateway.monitoring import goodput
 from gateway.relay.calls import Call, Result
 from policies.accounting.ledger import Answers
+from policies.admission.slos import SLO, slo_of
 from policies.requests import Outcome
 
 Row = defaultdict[str, float]
@@ -19,6 +21,8 @@ Rows = dict[tuple[str, str], Row]  # by engine and workload; "" where a call had
 
 GATEWAY = ("", "")  # this row also holds what belongs to no engine
 LINGER = 120.0  # seconds that a departed engine's counts stay, so that its last ones are scraped
+MAX_TENANTS = 256  # pairs of a model and a key that one process counts apart
+OTHERS = ("(other)", "(other)")
 MAX_POSITIONS = 32  # twice the longest published draft
 POSITIONS = tuple(f"position {index}" for index in range(1, MAX_POSITIONS + 1))
 
@@ -69,6 +73,23 @@ class Histogram:
         return list(accumulate(row.get(key, 0.0) for key in self._keys))
 
 
+class _Bucketed(Histogram):
+    """One that also counts up to the operator's own bounds."""
+
+    def __init__(self, name: str, bounds: Sequence[float]) -> None:
+        super().__init__(name)
+        self._own = sorted(bounds)
+        self._own_keys = [f"{name} up to {bound}" for bound in (*self._own, inf)]
+
+    def add(self, row: Row, seconds: float) -> None:
+        super().add(row, seconds)
+        row[self._own_keys[bisect_left(self._own, seconds)]] += 1
+
+    def at_most(self, row: Mapping[str, float], bounds: Iterable[float]) -> list[float]:
+        counts = list(accumulate(row.get(key, 0.0) for key in self._own_keys))
+        return [counts[bisect_left(self._own, bound)] for bound in bounds]
+
+
 DURATION = Histogram("duration")
 FIRST_TOKEN = Histogram("first_token_time")
 TOKEN_TIME = Histogram("token_time")
@@ -76,35 +97,85 @@ QUEUE_TIME = Histogram("queue_time")
 ANSWER_KEYS = ("output_tokens", DURATION.sum, FIRST_TOKEN.sum)
 
 
-class Tally:
-    """This process's counts."""
+_LONG = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_SHORT = (0.001, 0.002, 0.003, 0.005, 0.008, 0.0125, 0.02, 0.03, 0.05, 0.1, 0.25, 1)
+_EXPORTED = {  # by their names in /metrics and in `metrics.buckets`
+    "request_duration": (DURATION, _LONG),
+    "time_to_first_token": (FIRST_TOKEN, _LONG),
+    "time_per_output_token": (TOKEN_TIME, _SHORT),
+    "queue_wait": (QUEUE_TIME, _LONG),
+}
 
-    def __init__(self) -> None:
-        self.rows: Rows = defaultdict(new_row)
+
+class Tally:
+    """This process's counts. A call is counted once, and sorted into both tables on reading."""
+
+    def __init__(self, buckets: Mapping[str, Sequence[float]] | None = None) -> None:
         self.engines: dict[str, float] = {}  # those counted by name, and when last in the pool
-        self.own = self.rows[GATEWAY]
+        self.slos: Sequence[SLO] = ()
+        self.histograms: dict[str, tuple[Histogram, Sequence[float]]] = {}  # with their bounds
+        for name, (histogram, usual) in _EXPORTED.items():
+            own = sorted({*(buckets or {}).get(name, ())})
+            chosen = _Bucketed(histogram.name, own) if own else histogram
+            self.histograms[name] = chosen, (*(own or usual), inf)
+        self._duration, self._first_token, self._token_time, self._queue_time = (
+            histogram for histogram, _ in self.histograms.values()
+        )
+        self._rows: Rows = defaultdict(new_row)
+        self._tenants: Rows = defaultdict(new_row)
+        self._new: dict[tuple[str, str, str, str, str, int], Row] = defaultdict(new_row)
+        self.own = self._rows[GATEWAY]
+
+    @property
+    def rows(self) -> Rows:
+        self._sort()
+        return self._rows
+
+    @property
+    def tenants(self) -> Rows:
+        """By model and key, in place of engine and workload."""
+        self._sort()
+        return self._tenants
 
     def add(self, call: Call) -> None:
         request, outcome = call.request, call.outcome
         engine = call.engine if call.engine and call.engine in self.engines else ""
-        row = self.rows[engine, request.workload if request else ""]
+        workload, model = (request.workload, request.model) if request else ("", "")
+        key = call.key.name if call.key else ""
+        row = self._new[engine, workload, model, key, call.dialect.path, call.status]
         row[call.result] += 1
-        self.own[f"response {call.dialect.path} {call.status}"] += 1
         if call.error_code:
             self.own[f"error {call.error_code}"] += 1
         if call.attempts > 1:
             self.own["retries"] += call.attempts - 1
         if call.queued:
-            QUEUE_TIME.add(self.own, call.queued)
+            self._queue_time.add(self.own, call.queued)
+            self._queue_time.add(self._tenant(model, key), call.queued)
         if call.result is Result.OK:
-            DURATION.add(row, call.ended - call.started)
+            self._duration.add(row, call.ended - call.started)
         if request and outcome:
             _add_tokens(row, outcome)
             if (seconds := first_token_time(call)) is not None:
-                FIRST_TOKEN.add(row, seconds)
+                self._first_token.add(row, seconds)
             decoded = outcome.output_tokens / request.sequences - 1
             if outcome.decode_time and decoded >= 1:
-                TOKEN_TIME.add(row, outcome.decode_time / decoded)
+                self._token_time.add(row, outcome.decode_time / decoded)
+        if self.slos and request and call.dialect.generates:
+            slo = slo_of(self.slos, model, request.priority)
+            if slo and (verdict := goodput.verdict_on(call, slo, first_token_time(call))):
+                for counted in (self.own, self._tenant(model, key)):
+                    counted[goodput.key_of(slo.name, verdict)] += 1
+
+    def _sort(self) -> None:
+        for (engine, workload, model, key, route, status), row in self._new.items():
+            total([row], into=self._rows[engine, workload])
+            total([row], into=self._tenant(model, key))
+            self.own[f"response {route} {status}"] += requests(row)
+        self._new.clear()
+
+    def _tenant(self, model: str, key: str) -> Row:
+        fits = (model, key) in self._tenants or len(self._tenants) < MAX_TENANTS
+        return self._tenants[(model, key) if fits else OTHERS]
 
     def follow(self, pool: Collection[str], now: float) -> None:
         """Count under these engines' names, and forget those that left `LINGER` ago."""
@@ -113,10 +184,6 @@ class Tally:
             self.engines = {name: at for name, at in self.engines.items() if name not in gone}
             for key in [key for key in self.rows if key[0] in gone]:
                 del self.rows[key]
-
-    def copy(self) -> Rows:
-        """Rows that another thread may read."""
-        return {key: row.copy() for key, row in self.rows.items()}
 
 
 def first_token_time(call: Call) -> float | None:

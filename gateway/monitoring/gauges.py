@@ -10,6 +10,7 @@ Gauge = tuple[str, str, Sequence[str], Samples]  # name, help, labels
 
 _OF_ENGINES = {  # by name: the overview's field, and the help
     "engine_in_flight_requests": ("in_flight", "Requests on it, from all workers and replicas."),
+    "engine_useful_concurrency": ("useful_concurrency", "Sequences that it may have, by an SLO."),
     "engine_running_requests": ("running", "Requests in its batch, by its own count."),
     "engine_waiting_requests": ("waiting", "Requests in its own queue."),
     "engine_kv_cache_usage_ratio": ("kv_cache_usage", "The share of its KV cache in use."),
@@ -32,6 +33,11 @@ def gauges(state: Mapping[str, Any]) -> Iterator[Gauge]:
     yield "info", "The version and routing.", ("version", "policy", "objective"), [(about, 1)]
     yield "queued_requests", "Requests in the gateway's queue.", (), [((), state["queued"])]
     yield "warnings", "Warnings that the dashboard shows.", (), [((), len(state["warnings"]))]
+    slos = [((each["name"],), each) for each in state["slos"]]
+    shares: Samples = [(name, each["goodput"]) for name, each in slos]
+    yield "goodput_ratio", "The last minute's share of requests within the SLO.", ("slo",), shares
+    shares = [(name, each["percentile"] / 100) for name, each in slos]
+    yield "slo_target_ratio", "The goodput that the SLO promises.", ("slo",), shares
     yield from _health(state["engines"])
     yield from _figures(state["engines"])
     yield from _lengths(state["engines"])

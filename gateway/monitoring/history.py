@@ -8,6 +8,7 @@ from math import exp
 from statistics import fmean
 from typing import Any
 
+from gateway.monitoring import goodput
 from gateway.monitoring.counts import (
     ANSWER_KEYS,
     DURATION,
@@ -109,7 +110,8 @@ class History:
                 total([row], into=period.counts)
                 period.tokens[workload] += row["output_tokens"]
             else:  # its latency would say nothing about generation
-                total([{each: row[each] for each in Result}], into=period.counts)
+                kept = [*Result, *(key for key in row if key.startswith(goodput.PREFIX))]
+                total([{each: row[each] for each in kept}], into=period.counts)
         self._recent.append(period)
         for window in self._windows.values():
             window.add(period, time, weights)
@@ -120,6 +122,9 @@ class History:
         for period in self._recent:
             whole.add(period)
         return {"seconds": whole.seconds, **whole.figures()}
+
+    def recent_counts(self) -> Row:
+        return total(period.counts for period in self._recent)
 
     def report(self, length: int) -> dict[str, Any]:
         """A window's points as columns, oldest first."""

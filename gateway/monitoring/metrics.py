@@ -1,9 +1,8 @@
-"""/metrics. Every label's value comes from the policy file or the gateway, never from a client."""
+"""/metrics. Every label's value comes from the policy file or the pool, never from a client."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import inf
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -17,7 +16,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from gateway.monitoring import counts
+from gateway.monitoring import counts, goodput
 from gateway.monitoring.counts import GATEWAY, POSITIONS, Histogram, Rows
 from gateway.monitoring.gauges import gauges
 from gateway.monitoring.overview import Json
@@ -27,6 +26,9 @@ from policies.planning.tuner import Action
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BY_ROW = ("engine", "workload")
+_BY_TENANT = ("model", "key")
+
+_Labelled = Iterable[tuple[Sequence[str], Mapping[str, float]]]
 
 _COUNTERS = {  # by name: the row's key, and the help
     "prompt_tokens": ("prompt_tokens", "Prompt tokens of complete answers."),
@@ -41,13 +43,12 @@ _GPU_SECONDS = {  # every replica counts the whole pool's
     "plain": "GPU time that the same work would have taken without speculation.",
     "saved": "The difference. It stands still during a loss, and until that is made up.",
 }
-_LONG = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, inf)
-_SHORT = (0.001, 0.002, 0.003, 0.005, 0.008, 0.0125, 0.02, 0.03, 0.05, 0.1, 0.25, 1, inf)
-_HISTOGRAMS = (
-    ("request_duration", counts.DURATION, _LONG, "From a request's arrival to its last byte."),
-    ("time_to_first_token", counts.FIRST_TOKEN, _LONG, "From arrival to the first token."),
-    ("time_per_output_token", counts.TOKEN_TIME, _SHORT, "A request's mean, after its first."),
-)
+_HISTOGRAMS = {
+    "request_duration": "From a request's arrival to its last byte.",
+    "time_to_first_token": "From arrival to the first token.",
+    "time_per_output_token": "A request's mean, after its first.",
+    "queue_wait": "Waits in the gateway's queue, of the requests that had to.",
+}
 
 
 def metrics_routes(monitoring: Monitoring, describe: Callable[[], Awaitable[Json]]) -> APIRouter:
@@ -60,8 +61,10 @@ def metrics_routes(monitoring: Monitoring, describe: Callable[[], Awaitable[Json
             counted = await monitoring.counts.read()
             named = {"", *monitoring.tally.engines}
             rows = {key: row for key, row in counted.items() if key[0] in named}
+            tenants = await monitoring.counts.read("tenants")
+            contents = _Page(state, rows, tenants, monitoring.tally.histograms)
             # A large pool has thousands of series, too many to format on the event loop.
-            page = await asyncio.to_thread(generate_latest, _Page(state, rows))
+            page = await asyncio.to_thread(generate_latest, contents)
         return Response(page, media_type=_CONTENT_TYPE)
 
     return routes
@@ -71,6 +74,8 @@ def metrics_routes(monitoring: Monitoring, describe: Callable[[], Awaitable[Json
 class _Page(Collector):
     state: Mapping[str, Any]
     rows: Rows
+    tenants: Rows
+    histograms: Mapping[str, tuple[Histogram, Sequence[float]]]
 
     def collect(self) -> Iterator[Metric]:
         rows, own = self.rows, self.rows.get(GATEWAY, counts.new_row())
@@ -87,11 +92,14 @@ class _Page(Collector):
             counter.add_metric((), self.state["gpu_seconds"][name])
             yield counter
         yield _decisions(self.state["tuning"]["totals"])
-        for name, histogram, bounds, about in _HISTOGRAMS:
-            yield _histogram(name, about, histogram, bounds, _BY_ROW, rows.items())
-        about = "Waits in the gateway's queue, of the requests that had to."
-        waits = [((), own)]
-        yield _histogram("queue_wait", about, counts.QUEUE_TIME, _LONG, (), waits)
+        yield from _of_tenants(self.tenants)
+        yield _goodput(self.state["slos"], self.tenants)
+        for name, (histogram, bounds) in self.histograms.items():
+            about, waits = _HISTOGRAMS[name], name == "queue_wait"
+            counted: _Labelled = [((), own)] if waits else rows.items()
+            yield _histogram(name, about, histogram, bounds, () if waits else _BY_ROW, counted)
+            counted = self.tenants.items()
+            yield _histogram(f"tenant_{name}", about, histogram, bounds, _BY_TENANT, counted)
         for name, about, labels, samples in gauges(self.state):
             family = GaugeMetricFamily(f"draftgate_{name}", about, labels=labels)
             for values, value in samples:
@@ -127,6 +135,32 @@ def _tokens(rows: Mapping[tuple[str, str], Mapping[str, float]]) -> Iterator[Met
     yield family
 
 
+def _of_tenants(rows: Rows) -> Iterator[Metric]:
+    requests = _counter("tenant_requests", "Ended requests.", *_BY_TENANT, "result")
+    for key, row in rows.items():
+        for result in Result:
+            requests.add_metric((*key, result.value), row.get(result, 0))
+    yield requests
+    for name in ("prompt_tokens", "cached_tokens", "output_tokens"):
+        count, about = _COUNTERS[name]
+        family = _counter(f"tenant_{name}", about, *_BY_TENANT)
+        for key, row in rows.items():
+            family.add_metric(key, row.get(count, 0))
+        yield family
+
+
+def _goodput(slos: Iterable[Mapping[str, Any]], rows: Rows) -> Metric:
+    about = "Requests that met or missed their SLO."
+    family = _counter("slo_requests", about, "slo", *_BY_TENANT, "result")
+    for name in (slo["name"] for slo in slos):
+        keys = {each: goodput.key_of(name, each) for each in (goodput.MET, goodput.MISSED)}
+        for tenant, row in rows.items():
+            if any(key in row for key in keys.values()):
+                for verdict, key in keys.items():
+                    family.add_metric((name, *tenant, verdict), row.get(key, 0))
+    return family
+
+
 def _of_the_gateway(row: Mapping[str, float]) -> Iterator[Metric]:
     """A key of this row is a kind and its labels' values, with spaces between."""
     families = {
@@ -155,7 +189,7 @@ def _histogram(
     histogram: Histogram,
     bounds: Sequence[float],
     labels: Sequence[str],
-    rows: Iterable[tuple[Sequence[str], Mapping[str, float]]],
+    rows: _Labelled,
 ) -> Metric:
     family = HistogramMetricFamily(f"draftgate_{name}_seconds", about, labels=labels)
     shown = [floatToGoString(bound) for bound in bounds]  # type: ignore[no-untyped-call]

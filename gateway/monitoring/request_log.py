@@ -41,6 +41,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     trace_id: str | None = None
+    priority: int = 0
 
 
 def entry_of(call: Call) -> Entry:
@@ -63,6 +64,7 @@ def entry_of(call: Call) -> Entry:
     )
     if request := call.request:
         entry.model, entry.workload = request.model, request.workload or None
+        entry.priority = request.priority
     if outcome := call.outcome:
         entry.prompt_tokens, entry.cached_tokens = outcome.prompt_tokens, outcome.cached_tokens
         entry.output_tokens, entry.steps = outcome.output_tokens, outcome.steps

@@ -13,6 +13,7 @@ from starlette.types import Scope
 from engines.wire.dialects import Dialect
 from gateway.config import Config
 from gateway.errors import Warn
+from gateway.monitoring import goodput
 from gateway.monitoring.counts import Tally
 from gateway.monitoring.history import INTERVAL, History, Levels, Weights
 from gateway.monitoring.logs import configure_log
@@ -38,7 +39,7 @@ class Monitoring:
     def __init__(
         self, config: Config, leads: bool, fleet: Fleet, router: Router, tuner: Tuning, warn: Warn
     ) -> None:
-        self.tally = Tally()
+        self.tally = Tally(config.metrics.buckets.model_dump())
         self.history = History()
         self.savings = Savings(config, leads, fleet, router, tuner, warn)
         self.recent = RecentRequests(fleet, router)
@@ -69,6 +70,7 @@ class Monitoring:
     def configure(self, config: Config) -> None:
         configure_log(config.logging)
         self._log.configure(config.logging)
+        self.tally.slos = [each.slo for each in config.slos]
         self._workloads = [*config.classifier.names, UNCLASSIFIED]
         self.savings.configure(config)
         if self.tracer and self.tracer.section != config.tracing:
@@ -87,6 +89,10 @@ class Monitoring:
         except OSError as error:
             message = f"A worker's requests are missing from the metrics: {error.strerror}."
             self._warn("metrics", message)
+
+    def goodput(self) -> list[dict[str, Any]]:
+        """Each SLO, and the share of the last minute's requests that were within it."""
+        return goodput.describe(self.tally.slos, self.history.recent_counts())
 
     def begin(self, scope: Scope, dialect: Dialect) -> None:
         """A request is about to be relayed."""

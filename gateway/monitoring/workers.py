@@ -9,6 +9,7 @@ import os
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -18,10 +19,13 @@ from gateway.monitoring.counts import Rows, Tally, new_row, total
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 FLUSH_INTERVAL = 0.5  # seconds
 
+Table = Literal["rows", "tenants"]
+
 
 class _Share(msgspec.Struct):
     version: int
     rows: list[tuple[tuple[str, str], dict[str, float]]]
+    tenants: list[tuple[tuple[str, str], dict[str, float]]] = []
 
 
 class Counts:
@@ -34,10 +38,10 @@ class Counts:
         self._file = folder / name if folder and not leads else None
         self._writing = asyncio.Lock()  # an older share must not replace a newer one
 
-    async def read(self) -> Rows:
+    async def read(self, table: Table = "rows") -> Rows:
         """The whole gateway's, in the lead."""
-        own = self._tally.copy()
-        return await asyncio.to_thread(_add_up, own, self._folder) if self._folder else own
+        own = {key: row.copy() for key, row in getattr(self._tally, table).items()}
+        return await asyncio.to_thread(_add_up, own, self._folder, table) if self._folder else own
 
     async def flush(self) -> None:
         """Hand this worker's to the lead."""
@@ -46,7 +50,8 @@ class Counts:
 
     async def _write(self, path: Path) -> None:
         async with self._writing:
-            data = msgspec.msgpack.encode(_Share(1, list(self._tally.rows.items())))
+            rows, tenants = self._tally.rows, self._tally.tenants
+            data = msgspec.msgpack.encode(_Share(1, [*rows.items()], [*tenants.items()]))
             await asyncio.to_thread(_replace, path, data)
 
 
@@ -55,10 +60,10 @@ def _replace(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def _add_up(own: Rows, folder: Path) -> Rows:
+def _add_up(own: Rows, folder: Path, table: Table) -> Rows:
     rows = defaultdict(new_row, own)
     for path in sorted(folder.glob("counts-*.msgpack")):
         with contextlib.suppress(msgspec.DecodeError):
-            for key, row in msgspec.msgpack.decode(path.read_bytes(), type=_Share).rows:
+            for key, row in getattr(msgspec.msgpack.decode(path.read_bytes(), type=_Share), table):
                 total([row], into=rows[key])
     return rows

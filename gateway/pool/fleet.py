@@ -78,6 +78,8 @@ class Fleet:
             upstream.monitor.stall_timeout = config.limits.stall_timeout
         self.upstreams = {name: self.upstreams[name] for name in wanted}
         self._configure_router(config.routing)
+        priorities = {key.priority for key in config.auth.api_keys}
+        self._router.rooms.configure([each.slo for each in config.slos], priorities)
         self.aliases = config.routing.aliases
         self.refresh()
 

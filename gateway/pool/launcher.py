@@ -55,7 +55,6 @@ class Launcher:
         self._good: Launches = {}  # as last stored
         self._wanted: Launches = {}
         self._probation = self._wedge_timeout = 0.0  # seconds
-        self._goal = LengthGoal()
         self._held: list[str] = []
         self._canaries: dict[str, tuple[Supervisor, str]] = {}  # with the engine each is a copy of
         self._admitted: set[str] = set()  # the canaries that get traffic
@@ -78,7 +77,6 @@ class Launcher:
         """Have `run` bring the engines in line with this policy."""
         self._wanted = {launch.name: launch for launch in config.launches}
         self._probation, self._wedge_timeout = config.launch.probation, config.limits.stall_timeout
-        self._goal = config.length_goal
         self._pending = plan(self.declared, self._wanted)
 
     async def run(self) -> None:
@@ -164,7 +162,8 @@ class Launcher:
                 launch, pid = supervisor.launch, supervisor.pid
                 upstream = self._fleet.upstreams.get(name)
                 last_pid, last = told.get(name, (None, launch.goal))
-                goal, known = self._goal, last if last_pid == pid else launch.goal
+                known = last if last_pid == pid else launch.goal
+                goal = self._wanted[name].goal if name in self._wanted else known
                 if launch.setting.live and pid and upstream and goal != known:
                     with contextlib.suppress(EngineError):  # it is tried again
                         body = json.dumps(goal._asdict()).encode()

@@ -19,6 +19,7 @@ from policies.admission.breakers import Breaker
 from policies.estimation.engines import Engine
 from policies.lengths.control import FIXED
 from policies.requests import Scrape
+from policies.routing.rooms import Room
 from policies.routing.router import Router
 
 log = logging.getLogger("draftgate")
@@ -61,6 +62,11 @@ class Upstream:
     @property
     def all_in_flight(self) -> int:
         return self.in_flight + self.elsewhere
+
+    @property
+    def room(self) -> Room | None:
+        """None unless an SLO applies to it."""
+        return self._router.rooms.get(self.engine)
 
     @property
     def problem(self) -> str | None:

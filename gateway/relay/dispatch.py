@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -12,11 +13,17 @@ from gateway.errors import ApiError
 from gateway.pool.fleet import Fleet
 from gateway.pool.upstreams import Upstream
 from gateway.relay.calls import Call
+from policies.admission.queues import FairQueue
 from policies.estimation.observations import Observation
 from policies.requests import Outcome
 from policies.routing.balancing import allowed
 from policies.routing.placements import Placement
 from policies.routing.router import Router
+
+POLL = 0.05  # seconds between looks for room, while calls wait
+_USUAL_ANSWER = 256  # tokens that a turn is charged for, until its answer has ended
+
+_Kind = tuple[str, bool | None]  # a model, and whether a call leads there; None if it only reads
 
 
 class Ticket(msgspec.Struct, eq=False):
@@ -31,6 +38,7 @@ class _Waiter:
     call: Call
     excluded: Collection[str]
     turn: asyncio.Future[Ticket]
+    kind: _Kind
 
 
 class Dispatcher:
@@ -45,7 +53,9 @@ class Dispatcher:
         self._fleet = fleet
         self._router = router
         self._share = share  # with other workers and replicas
-        self._queue: dict[_Waiter, None] = {}  # in order of arrival
+        self._rooms = router.rooms
+        self._queue: FairQueue[_Waiter] = FairQueue()
+        self._kinds: Counter[_Kind] = Counter()  # of the waiters; empty without any
 
     @property
     def queued(self) -> int:
@@ -53,9 +63,10 @@ class Dispatcher:
 
     async def ticket(self, call: Call, excluded: Collection[str]) -> Ticket:
         """Raises ApiError if no engine can take the call, now or after a wait."""
-        return self._place(call, excluded) or await self._wait(call, excluded)
+        ticket = None if self._kinds else self._place(call, excluded)
+        return ticket or await self._wait(call, excluded)
 
-    def _place(self, call: Call, excluded: Collection[str]) -> Ticket | None:
+    def _place(self, call: Call, excluded: Collection[str], owed: bool = False) -> Ticket | None:
         """None if every engine that could take the call is full. ApiError if none could."""
         request, now = call.request, time.monotonic()
         assert request is not None
@@ -63,6 +74,9 @@ class Dispatcher:
         if not upstreams:
             raise _no_engine(request.model)
         upstreams = [each for each in upstreams if each.max_in_flight is None or _has_room(each)]
+        if self._rooms.slos and call.dialect.generates:
+            leads = owed or self._rooms.leads(request)
+            upstreams = [each for each in upstreams if self._admits(each, request.model, leads)]
         if not upstreams:
             return None
         if call.dialect.generates:
@@ -78,17 +92,27 @@ class Dispatcher:
         upstream.monitor.prompts[ticket] = call.size.prompt_tokens
         return ticket
 
+    def _admits(self, upstream: Upstream, model: str, leads: bool) -> bool:
+        engine = upstream.engine
+        return self._rooms.of(engine, model).admits(engine, leads, time.monotonic())
+
     async def _wait(self, call: Call, excluded: Collection[str]) -> Ticket:
-        if len(self._queue) >= self.limits.queue_size:
-            raise ApiError(
-                429, "queue_full", "Every engine is busy and the queue is full.", retry_after=1
-            )
-        waiter = _Waiter(call, excluded, asyncio.get_running_loop().create_future())
-        self._queue[waiter] = None
-        began, turn = time.monotonic(), waiter.turn
+        request, turn = call.request, asyncio.get_running_loop().create_future()
+        assert request is not None
+        leads = self._rooms.leads(request) if call.dialect.generates else None
+        waiter = _Waiter(call, excluded, turn, (request.model, leads))
+        self._queue.add(waiter, request.priority, request.key)
+        self._kinds[waiter.kind] += 1
+        self.advance()
+        if len(self._queue) > self.limits.queue_size:
+            message = "Every engine is busy and the queue is full."
+            self._refuse(self._queue.last(), ApiError(429, "queue_full", message, retry_after=1))
+        if turn.done():
+            return waiter.turn.result()
+        began = time.monotonic()
         try:
             async with asyncio.timeout(self.limits.queue_timeout - call.queued):
-                return await turn
+                return await waiter.turn
         except BaseException as error:
             if turn.done() and not turn.cancelled() and not turn.exception():
                 self.release(turn.result(), None)  # its turn came just as it left
@@ -97,8 +121,23 @@ class Dispatcher:
                 raise ApiError(503, "queue_timeout", message, retry_after=5) from None
             raise
         finally:
-            self._queue.pop(waiter, None)
+            self._remove(waiter)
             call.queued += time.monotonic() - began
+
+    def _refuse(self, waiter: _Waiter, error: ApiError) -> None:
+        self._remove(waiter)
+        if not waiter.turn.done():
+            waiter.turn.set_exception(error)
+
+    def _remove(self, waiter: _Waiter) -> None:
+        if waiter in self._queue:
+            self._queue.discard(waiter)
+            self._kinds -= Counter([waiter.kind])
+
+    def charge(self, call: Call) -> None:
+        """Have the key of a call that waited pay for the tokens that it really took."""
+        assert call.request is not None
+        self._queue.charge(call.request.priority, call.request.key, call.used_tokens - _price(call))
 
     def release(
         self, ticket: Ticket, outcome: Outcome | None, refused: bool = False
@@ -107,8 +146,8 @@ class Dispatcher:
         placement, now = ticket.placement, time.monotonic()
         del ticket.upstream.monitor.prompts[ticket]
         observation = self._router.finish(placement, outcome, now, refused) if placement else None
-        if self._queue:
-            self.advance(ticket.upstream)
+        if self._kinds:
+            self.advance()
         return observation
 
     def learn(self, call: Call) -> None:
@@ -116,27 +155,46 @@ class Dispatcher:
             self._router.learn(call.observation, call.ended)
             self._share(call.observation)
 
-    def advance(self, freed: Upstream | None = None) -> None:
-        """Give waiting calls whatever room there is now, oldest first."""
-        for waiter in list(self._queue):
-            if freed and not _has_room(freed):
-                return
-            if waiter.turn.done():
+    def advance(self) -> None:
+        """Give waiting calls whatever room there is now, in the queue's order."""
+        while self._kinds and self._next_turn():
+            pass
+
+    def _next_turn(self) -> bool:
+        """Returns whether a call left the queue."""
+        full: dict[_Kind, bool] = {}
+        for waiter, owed in self._queue.in_order():
+            if not owed and waiter.kind not in full:
+                full[waiter.kind] = self._is_full(*waiter.kind)
+                if sum(full.values()) == len(self._kinds):
+                    break
+            if waiter.turn.done() or (not owed and full[waiter.kind]):
                 continue
             try:
-                ticket = self._place(waiter.call, waiter.excluded)
+                ticket = self._place(waiter.call, waiter.excluded, owed)
             except ApiError as error:
-                waiter.turn.set_exception(error)
-            else:
-                if ticket is None:
-                    continue
+                self._refuse(waiter, error)
+                return True
+            if ticket:
+                self._queue.serve(waiter, _price(waiter.call))
+                self._remove(waiter)
                 waiter.turn.set_result(ticket)
-            del self._queue[waiter]
+                return True
+        return False
+
+    def _is_full(self, model: str, leads: bool | None) -> bool:
+        serving = self._fleet.serving.get(model)
+        if not serving or not serving.upstreams:
+            return False  # so that its calls are told
+        return not any(
+            _has_room(each) and (leads is None or self._admits(each, model, leads))
+            for each in serving.upstreams
+        )
 
     async def run(self) -> None:
-        """Room also appears when another replica's request ends, or a breaker's pause does."""
+        """Room also comes with the end of a prefill, a peer's request or a breaker's pause."""
         while True:
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(POLL if self._kinds else 0.2)
             self.advance()
 
     def _able(self, call: Call, excluded: Collection[str]) -> list[Upstream]:
@@ -171,6 +229,13 @@ def _trusted(upstreams: list[Upstream], retry: bool, now: float) -> list[Upstrea
     admitted = admitted or [each for each in upstreams if not each.breaker.busy]
     fewest = min((each.breaker.streak for each in admitted), default=0)
     return [each for each in admitted if each.breaker.streak == fewest]
+
+
+def _price(call: Call) -> int:
+    size = call.size
+    return size.prompt_tokens + size.sequences * min(
+        size.max_tokens or _USUAL_ANSWER, _USUAL_ANSWER
+    )
 
 
 def _has_room(upstream: Upstream) -> bool:

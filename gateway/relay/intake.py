@@ -11,6 +11,7 @@ from gateway.relay.bodies import edit_body, set_field
 from gateway.relay.calls import Call
 from gateway.relay.decoding import Decoder
 from gateway.relay.forms import BYTES_PER_TOKEN, Form
+from gateway.relay.priorities import HEADER, settle_priority
 from gateway.relay.sizes import Size
 from gateway.relay.summaries import Aliases, BodySummary, Summarizer
 from policies.classifier import Classifier
@@ -34,6 +35,9 @@ class Intake:
             )
         if summary.model and summary.model not in fleet.serving:
             await fleet.ask_for_models()  # it may be an adapter that has just been loaded
+        priority = call.key.priority if call.key else 0
+        if priority or summary.priority is not None or HEADER in call.headers:
+            priority = await settle_priority(call, summary.priority)
         call.size = size = summary.size
         call.request = Request(
             call.id,
@@ -46,6 +50,7 @@ class Intake:
             size.prefixes,
             key,
             size.prompts,
+            priority,
         )
         call.steps_show, call.follows = summary.steps_show, summary.follows
         if summary.edits and (edited := edit_body(call.body, summary.edits)):

@@ -132,6 +132,8 @@ class Relay:
         finally:
             refused = failure is not None and failure.shows_load
             call.observation = self._dispatcher.release(ticket, attempt.outcome, refused)
+            if call.queued:
+                self._dispatcher.charge(call)
             if call.dialect is RESPONSES:
                 self._stored.note(attempt.reply_id, ticket.upstream)
 

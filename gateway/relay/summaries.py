@@ -41,6 +41,7 @@ class BodySummary(msgspec.Struct, gc=False):
     model: str | None  # as the client named it, or as its alias stands for
     size: Size
     xargs: Any  # its `vllm_xargs`
+    priority: Any = None
     workload: str = ""
     traits: Traits = Traits.NONE
     edits: dict[str, Any] | None = None  # that make a stream end with its usage
@@ -69,14 +70,16 @@ class Summarizer:
             model = fields["model"] = aliases.resolve(model)
         renamed = model is not None and model != name
         size = size_of(fields, dialect, len(body))
-        xargs = fields.get(XARGS)
+        xargs, priority = fields.get(XARGS), fields.get("priority")
         if not dialect.generates:
-            return BodySummary(model, size, xargs, renamed=renamed)
+            return BodySummary(model, size, xargs, priority, renamed=renamed)
         try:
             label = self.classifier.classify(fields, headers=headers, key=key)
         except UnknownWorkload as error:
             raise ApiError(400, "unknown_workload", str(error), param=HEADER) from None
-        summary = BodySummary(model, size, xargs, label.workload, label.traits, renamed=renamed)
+        summary = BodySummary(
+            model, size, xargs, priority, label.workload, label.traits, renamed=renamed
+        )
         if dialect.usage_on_request and fields.get("stream"):
             # Tool parsers and stop strings hold text back, which merges steps into one event.
             summary.steps_show = not any(map(fields.get, ("stop", "tools", "functions", "echo")))

@@ -107,12 +107,13 @@ class Pool:
         candidates = self._candidates(config)
         drafters = {family(each) for each in candidates if each.live}
         candidates += [each for each in settings.values() if family(each) not in drafters]
+        spreads = [each.room.spread for each in self.upstreams if each.room]
         return Situation(
             tuple(engines),
             usage,
             tuple(self.tuner.memory.evidence),
             tuple(dict.fromkeys(candidates)),
-            config.tuning.slo,
+            config.tuning.mean_slo(config.slo_on(names), max(spreads, default=1.0)),
             mixed=usage.adaptive and not fleet.rules,
         )
 

@@ -31,6 +31,7 @@ from policies.routing.balancing import (
 from policies.routing.exploration import DEFAULT_SHARE, Explorer
 from policies.routing.placements import Placement
 from policies.routing.prices import Enquiry, Price, price
+from policies.routing.rooms import Rooms
 
 POLICIES = ("adaptive", "least_load", "round_robin", "static")
 OBJECTIVES = ("throughput", "latency")
@@ -59,6 +60,7 @@ class Router:
         self.engines: dict[str, Engine] = {}
         self.listeners: list[Callable[[Observation], None]] = []  # get all that is learned
         self.held_out: set[str] = set()  # engines in a spell of the holdout, by name
+        self.rooms = Rooms()
         self._balancer = Balancer(rng)
         self._shortlist = Shortlist(rng)
         self._explorer = Explorer(rng, exploration)
@@ -144,6 +146,8 @@ class Router:
         if len(candidates) == 1:
             reason = self._why_alone(request, engine.name) or reason
         placement.prices, placement.reason = prices, reason
+        if self.rooms.slos:
+            placement.yields_in = self.rooms.enter(engine, request)
         first_token = engine.estimates.first_token
         if engine.live and request.workload in first_token.by_workload:
             placement.acceptance, _ = first_token.expect(request.workload, request.traits, 0.0)
@@ -187,6 +191,8 @@ class Router:
             engine.learn(observation)
         if engine.fitter.take_refit():
             engine.find_twin(self.engines.values())
+        if self.rooms.slos:
+            self.rooms.of(engine, observation.model).learn(engine, observation)
         traffic = self.traffic.get(observation.model) or ModelTraffic()
         self.traffic[observation.model] = traffic
         traffic.add(observation)
@@ -267,6 +273,8 @@ class Router:
                 return engine, "it is not yet measured, and has the least load"
         if many:
             self._shortlist.remember(kind, priced)
+        if self.rooms.slos:
+            priced = self.rooms.within_slo(enquiry, priced, self._tick)
         return self._explorer.choose(priced, kind, self._tick)
 
     def _place(self, enquiry: Enquiry, engine: Engine, now: float) -> Placement:

@@ -103,7 +103,8 @@ def _from_sweep(
         raise UsageError("the policy file discovers its engines, so give their number: --engines N")
     constraints = replace(constraints, engines=engines or len(endpoints) or 1)
     if config:
-        constraints = replace(constraints, slo=config.tuning.slo, min_gain=config.tuning.min_gain)
+        slo = config.tuning.mean_slo(config.slo_on([e.model for e in config.engines if e.model]))
+        constraints = replace(constraints, slo=slo, min_gain=config.tuning.min_gain)
     live = tuple(entry.setting for entry in entries if entry.setting and entry.setting.live)
     constraints = replace(constraints, live=live if len(live) == len(entries) else ())
     present = tuple(entry.setting for entry in entries if entry.setting)

@@ -15,6 +15,7 @@ from gateway.errors import UsageError
 from policies.settings import Setting
 
 _DRAIN_TIMEOUT = 2  # seconds; no answer here is worth waiting for
+_TTFT = 2  # seconds
 
 
 def find_target(name: str) -> catalog.Target:
@@ -51,6 +52,7 @@ def demo_config(
             "args": ["--time-scale", str(time_scale)],
             "env": {"OMP_NUM_THREADS": "1", "VLLM_API_KEY": ""},
         },
+        "slos": [{"name": "demo", "ttft": _TTFT * max(time_scale, 1)}],
         "state": {"directory": folder},
         **sections,
     }

@@ -105,6 +105,11 @@ def _verdict(state: Json) -> Iterator[RenderableType]:
         if recent[f"{name}_p50"] is not None
     ]:
         yield text(f"p50/p95: {', '.join(latencies)}")
+    for slo in (each for each in state.get("slos", ()) if each["requests"]):
+        line = "SLO {name}: goodput {goodput:.1%} of {requests:,} requests, target {percentile:g}%"
+        yield text(
+            line.format(**slo), "green" if 100 * slo["goodput"] >= slo["percentile"] else "red"
+        )
 
 
 def _advice(state: Json) -> Iterator[RenderableType]:

@@ -217,3 +217,38 @@ def test_where_the_plugin_has_no_figure_draft_latency_is_inferred_from_the_cost(
     overview._add_draft_latency(engine, LengthStatus("pinned", 2, 7, None))
     assert engine["draft_latency"] == pytest.approx(0.01)
     assert engine["draft_latency_basis"] == "inferred"
+
+
+async def test_models_and_keys_have_bounded_series_of_their_own(engine, serve, monkeypatch):
+    monkeypatch.setattr(counts, "MAX_TENANTS", 3)
+    keys = [{"name": name, "key": f"secret-{name}"} for name in "abcd"]
+    gateway = await serve(await engine(), auth={"api_keys": keys})
+    await gateway.chat(model="invented", headers={"x-api-key": "secret-a"})
+    for name in "aabcd":
+        await gateway.chat(headers={"x-api-key": f"secret-{name}"})
+    page = await scrape(gateway)
+    tokens = {
+        (each.labels["model"], each.labels["key"]): each.value
+        for each in page.find("tenant_output_tokens_total")
+    }
+    model = chat()["model"]
+    assert tokens == {("", "a"): 0, (model, "a"): 32, (model, "b"): 16, counts.OTHERS: 32}
+    assert page.sum("tenant_requests_total") == page.sum("requests_total") == 6
+    assert page.find("requests_total")[0].labels.keys() == {"engine", "workload", "result"}
+
+
+async def test_buckets_can_be_set_to_any_bounds(engine, serve):
+    buckets = {"time_to_first_token": [2.1, 2, 0.35, 2]}
+    gateway = await serve(await engine(), metrics={"buckets": buckets})
+    await gateway.chat(stream=True)
+    await until(lambda: gateway.ended)
+    (call,), tally = gateway.ended, gateway.gateway.monitoring.tally
+    before = await scrape(gateway)
+    for seconds in (0.34, 1.9, 2.05, 2.2):
+        call.started = call.answered - seconds
+        tally.add(call)
+    page = await scrape(gateway)
+    for name in ("time_to_first_token_seconds_bucket", "tenant_time_to_first_token_seconds_bucket"):
+        bounds = [each.labels["le"] for each in page.find(name)]
+        assert bounds == ["0.35", "2.0", "2.1", "+Inf"]
+        assert [page.sum(name, le=le) - before.sum(name, le=le) for le in bounds] == [1, 2, 3, 4]

@@ -12,7 +12,7 @@ export function aboutView({ engines, policy, objective, version, uptime }) {
   return [served, routing, `v${version}`, `up ${span(uptime)}`].filter(Boolean).join(" · ");
 }
 
-export function noticesView({ simulated, bypassed, warnings, engines, queued }) {
+export function noticesView({ simulated, bypassed, warnings, engines, queued, slos }) {
   const notices = [
     ...engines.filter(({ status }) => status === "down" || status === "failing").map(ailing),
     ...warnings.map((text) => h("p.notice.warn", text)),
@@ -25,10 +25,18 @@ export function noticesView({ simulated, bypassed, warnings, engines, queued }) 
       h("p.notice.simulated", h("b", "SIMULATED"), " No GPU or model is running. These speeds come from a simulator."),
     bypassed &&
       h("p.notice.quiet", "Requests reach the engines without passing this gateway. The figures are from the engines' /metrics, which can't tell workloads apart."),
+    slos.filter(({ requests }) => requests).map(goodput),
     notices,
     more.length > 0 && h("details", h("summary", plural(more.length, "more warning")), more),
   ];
 }
+
+const goodput = ({ name, goodput, requests, percentile }) =>
+  h(
+    `p.notice.slo.${100 * goodput < percentile ? "warn" : "quiet"}`,
+    h("b", `SLO ${name}`),
+    `: ${(100 * goodput).toFixed(1)}% of the last minute's ${plural(requests, "request")} were within it. The target is ${percentile}%.`,
+  );
 
 const ailing = ({ name, status, problem }) =>
   h("p.notice.bad", h("b", name), ` is ${status}: ${problem ?? "its latest requests ended in errors"}.`);

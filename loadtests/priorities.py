@@ -1,0 +1,163 @@
+"""Interactive and batch traffic on an overloaded pool, with and without priorities. Simulated.
+
+    python -m loadtests.priorities AZURE.csv:2:0.05 MOONCAKE.jsonl:10:0.1
+
+Each trace is followed by its SLO: the TTFT and the TPOT, in seconds, of 95% of the interactive
+requests. Exits with 1 if a case misses that, or makes under 0.95 of the tokens.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from random import Random
+
+import msgspec
+
+from engines.simulator import pools
+from engines.simulator.sequences import Job, Sequence
+from engines.simulator.simulation import Simulation, Slot
+from engines.simulator.traces import Trace
+from engines.simulator.traffic import Session
+from gateway.cli.simulate.traces import read_trace
+from gateway.config.schema import LimitsConfig
+from gateway.relay.dispatch import POLL
+from policies.admission.queues import FairQueue
+from policies.admission.slos import SLO
+from policies.requests import Request
+from policies.settings import Setting
+
+INTERACTIVE, BATCH = 0, 10
+TARGETS = ("Qwen/Qwen3-8B", "google/gemma-4-26B-A4B-it")
+_ENGINES = 4
+_LIMITS = LimitsConfig()
+_LEAST_THROUGHPUT = 0.95
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    request: Request
+    job: Job
+    session: Session
+    arrived: float
+
+
+class Tenants(Simulation):
+    """Half of the requests are batch. With `governed`, the gateway's queue stands before them."""
+
+    def __init__(
+        self, target: str, pool: list[Setting], slo: SLO, governed: bool, seed: int = 0
+    ) -> None:
+        super().__init__(target, pool, seed=seed)
+        self.slo, self.met, self.sent, self.shed = slo, 0, 0, 0  # the last counts batch too
+        self._coin = Random(f"tenants {seed}")
+        self._queue: FairQueue[_Call] = FairQueue()
+        self._calls: dict[str, _Call] = {}
+        if governed:
+            self.router.rooms.configure([slo])
+            self.every(POLL, self._advance)
+
+    def overload(self, trace: Trace, rate_scale: float) -> tuple[float, float]:
+        """Returns the interactive goodput, and the tokens a second while requests arrive."""
+        seconds, made = trace.seconds / rate_scale, []
+        self.after(seconds, lambda: made.append(self._tokens()))
+        self.replay(trace, rate_scale)
+        return self.met / self.sent, made[0] / seconds
+
+    def _submit(self, request: Request, job: Job, session: Session, returns: bool) -> None:
+        priority = self._coin.choice((INTERACTIVE, BATCH))
+        self.sent += priority == INTERACTIVE
+        call = _Call(msgspec.structs.replace(request, priority=priority), job, session, self.now)
+        self._calls[request.id] = call
+        self._queue.add(call, priority, None)
+        self._advance()
+        if len(self._queue) > _LIMITS.queue_size:
+            self._drop(self._queue.last())
+        self.after(_LIMITS.queue_timeout, partial(self._time_out, call))
+
+    def _time_out(self, call: _Call) -> None:
+        if call in self._queue:
+            self._drop(call)
+
+    def _drop(self, call: _Call) -> None:
+        self._queue.discard(call)
+        self._failed += 1
+        self.shed += 1
+
+    def _advance(self) -> None:
+        while turn := next(self._turns(), None):
+            self._queue.serve(turn, turn.request.prompt_tokens)
+            self._queue.discard(turn)
+
+    def _turns(self) -> Iterator[_Call]:
+        """As `Dispatcher.advance`."""
+        rooms, every, refused = self.router.rooms, self._candidates, set()
+        for call, owed in self._queue.in_order():
+            leads = rooms.leads(call.request)
+            if (leads or owed) in refused:
+                if not owed and not leads:
+                    return
+                continue
+            self._candidates = [
+                engine
+                for engine in every
+                if rooms.of(engine, self.target).admits(engine, leads or owed, self.now)
+            ]
+            if placed := bool(self._candidates):
+                super()._submit(call.request, call.job, call.session, False)
+            self._candidates = every
+            if placed:
+                yield call
+            refused.add(leads or owed)
+
+    def _answer(self, slot: Slot, sequence: Sequence) -> None:
+        super()._answer(slot, sequence)
+        call, answer = self._calls.pop(sequence.owner[0].request.id), self._answers[-1]
+        if call.request.priority == INTERACTIVE:
+            first_token = sequence.arrived - call.arrived + answer.first_token
+            self.met += self.slo.is_met(first_token, answer.per_token)
+        self._advance()
+
+
+def capacity(trace: Trace, target: str, pool: list[Setting]) -> float:
+    """The scale of a trace's rate that the pool serves when it always has requests waiting."""
+    rough = trace.seconds / Simulation(target, pool, policy="least_load").replay(trace, 1e3).seconds
+    run, made = Simulation(target, pool), list[int]()
+    seconds = trace.seconds / (1.5 * rough)
+    for share in (0.25, 1.0):  # once the engines are full, and before they drain
+        run.after(share * seconds, lambda: made.append(run._tokens()))
+    run.replay(trace, 1.5 * rough)
+    return (made[1] - made[0]) / (0.75 * seconds) * trace.seconds / (trace.mean_output * len(trace))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("traces", nargs="+", metavar="TRACE:TTFT:TPOT")
+    add("--targets", nargs="+", default=TARGETS)
+    add("--pools", nargs="+", default=["uniform", "mixed"], choices=["uniform", "mixed"])
+    add("--requests", type=int, default=12_000, help="from the start of each trace")
+    add("--load", type=float, default=1.3, help="times the pool's capacity")
+    add("--seed", type=int, default=0)
+    flags, missed = parser.parse_args(), False
+    print("| trace | TTFT, TPOT | target | pool | goodput without | with | throughput | shed |")
+    print("|---|---|---|---|--:|--:|--:|--:|")
+    for given, target, name in product(flags.traces, flags.targets, flags.pools):
+        path, ttft, tpot = given.rsplit(":", 2)
+        trace, pool = read_trace(Path(path), flags.requests), getattr(pools, name)(target, _ENGINES)
+        slo = SLO("interactive", float(ttft), float(tpot), priorities=(INTERACTIVE,))
+        scale = flags.load * capacity(trace, target, pool)
+        runs = [Tenants(target, pool, slo, governed, flags.seed) for governed in (False, True)]
+        (before, plain), (after, speed) = (run.overload(trace, scale) for run in runs)
+        cells = [Path(path).stem, f"{ttft} s, {tpot} s", target.partition("/")[2], name]
+        cells += [f"{before:.1%}", f"{after:.1%}", f"{speed / plain:.3f}"]
+        print(f"| {' | '.join(cells)} | {runs[1].shed / len(trace):.0%} |", flush=True)
+        missed |= after < slo.percentile / 100 or speed < _LEAST_THROUGHPUT * plain
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

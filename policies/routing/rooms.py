@@ -1,0 +1,145 @@
+"""How much each engine may be given while an SLO is set, so that the rest waits in the gateway.
+
+An engine's useful concurrency is the least of three: its batch limit, what its KV cache holds, and
+the batch at which TPOT reaches the SLO. Beyond it, a request would wait in the engine's own queue,
+where the gateway can't order it, or would slow the others too much.
+
+The model's best priority *leads*, and the others *yield*: they leave it some room, and keep their
+prompts from piling up before its own.
+"""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from math import inf
+from statistics import fmean
+from weakref import WeakKeyDictionary
+
+from policies.admission.slos import SLO, slo_of, strictest
+from policies.estimation.engines import Engine
+from policies.estimation.observations import Observation
+from policies.requests import Request
+from policies.routing.prices import Enquiry, Price
+
+_SAMPLES = 200  # replies; the fifth slowest of them is the 97.5th percentile
+_REFIT = 10  # replies between fits
+_MISSES_ON_TPOT = 0.5  # of those that the SLO allows; the rest are left for TTFT
+_YIELDING_FILL = 0.9  # of the batch limit and of the KV cache
+_LENT = 0.25  # of the concurrency, which leaders may exceed while others hold places
+_BACKLOG = 0.25  # of the TTFT limit: the most prefill that a yielding request may join
+_LEAST_LOADED = 0.25  # of a step's fixed time; with less load on top, holding back gains nothing
+_UNSEEN = 32  # sequences that may yield on an engine that has not yet run any
+_STALE = 250  # requests to the pool, after which an engine that was too slow is tried again
+
+
+class Room:
+    """One engine's."""
+
+    def __init__(self) -> None:
+        self.models: set[str] = set()
+        self.slo: SLO | None = None  # the strictest of its models'
+        self.concurrency = inf  # sequences at which TPOT reaches the SLO
+        self.spread = 1.0  # TPOT at the SLO's percentile, over its mean
+        self.yielding = 0  # requests from this process
+        self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # batch, and TPOT
+        self._count = 0
+
+    def useful(self, engine: Engine) -> float:
+        """Sequences, at the present sizes of requests."""
+        load = engine.load
+        held = load.kv_tokens * load.sequences / load.context if load.context else inf
+        return min(self.concurrency, load.limit, held)
+
+    def admits(self, engine: Engine, leads: bool, now: float) -> bool:
+        load, slo = engine.load, self.slo
+        if slo is None or not (total := load.total):
+            return True
+        context = load.context * total / load.sequences if load.sequences else 0.0
+        if leads:
+            most = self.concurrency + min(self.yielding, _LENT * self.concurrency)
+            return total < min(most, load.limit) and context < load.kv_tokens
+        proven = _UNSEEN if load.limit == load.proven == inf else load.proven
+        return (
+            total < min(self.concurrency, _YIELDING_FILL * load.limit, proven)
+            and context < _YIELDING_FILL * load.kv_tokens
+            and load.prefilling_until - now < _BACKLOG * slo.ttft
+        )
+
+    def learn(self, engine: Engine, seen: Observation) -> None:
+        if seen.seconds and seen.output_tokens > 1:
+            tokens = seen.output_tokens - (not seen.with_prefill)
+            self._samples.append((seen.batch, seen.seconds / tokens))
+            self._count += 1
+            if self._count % _REFIT == 0:
+                self.fit(engine)
+
+    def fit(self, engine: Engine) -> None:
+        """Each reply tells the batch at which it would just have met the SLO. Take a low one."""
+        slo, times, samples = self.slo, engine.fitter.measured, self._samples
+        if slo is None or times is None or not samples or slo.tpot == inf:
+            self.concurrency = inf
+            return
+        # The batch that doubles a step, and so the TPOT, of an idle engine.
+        doubling = times.fixed * times.batch / (times.at(times.batch, times.context) - times.fixed)
+        fitting = sorted((batch + doubling) * slo.tpot / tpot - doubling for batch, tpot in samples)
+        rank = int(len(samples) * (1 - slo.percentile / 100) * _MISSES_ON_TPOT)
+        self.concurrency = max(fitting[rank], _LEAST_LOADED * doubling, 1.0)
+        paces = sorted(tpot / (batch + doubling) for batch, tpot in samples)
+        self.spread = max(paces[-1 - int(rank / _MISSES_ON_TPOT)] / fmean(paces), 1.0)
+
+
+class Rooms:
+    def __init__(self) -> None:
+        self.slos: tuple[SLO, ...] = ()
+        self._priorities: Collection[int] = ()
+        self._rooms: WeakKeyDictionary[Engine, Room] = WeakKeyDictionary()
+
+    def configure(self, slos: Sequence[SLO], priorities: Collection[int] = ()) -> None:
+        """`priorities` are those of the API keys."""
+        self.slos, self._priorities = tuple(slos), priorities
+        for engine, room in self._rooms.items():
+            room.slo = strictest(slos, room.models)
+            room.fit(engine)
+
+    def get(self, engine: Engine) -> Room | None:
+        room = self._rooms.get(engine)
+        return room if room and room.slo else None
+
+    def of(self, engine: Engine, model: str) -> Room:
+        room = self._rooms.get(engine) or self._rooms.setdefault(engine, Room())
+        if model not in room.models:
+            room.models.add(model)
+            room.slo = strictest(self.slos, room.models)
+        return room
+
+    def leads(self, request: Request) -> bool:
+        """Whether no request for its model that has an SLO can outrank it."""
+        own = (slo for slo in self.slos if not slo.models or request.model in slo.models)
+        best = (min(slo.priorities or self._priorities or (0,)) for slo in own)
+        first = min(best, default=None)
+        return first is not None and request.priority <= first
+
+    def enter(self, engine: Engine, request: Request) -> Room | None:
+        """Count a request that yields, and return the room that counts it."""
+        if self.leads(request):
+            return None
+        room = self.of(engine, request.model)
+        room.yielding += 1
+        return room
+
+    def within_slo(
+        self, enquiry: Enquiry, priced: list[tuple[Price, Engine]], tick: int
+    ) -> list[tuple[Price, Engine]]:
+        """The engines where the request is expected to meet its SLO, or all if there is none."""
+        request = enquiry.request
+        if (slo := slo_of(self.slos, request.model, request.priority)) is None:
+            return priced
+        meeting = [
+            (price, engine)
+            for price, engine in priced
+            if slo.is_met(
+                price.queue + price.prefill + price.step_time,
+                price.decode / enquiry.output * self.of(engine, request.model).spread,
+            )
+            or tick - engine.routed_at > _STALE
+        ]
+        return meeting or priced
