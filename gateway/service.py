@@ -60,9 +60,7 @@ class Gateway:
 
         self.sharing = sharing = Sharing(config, leads, fleet, router, access, warn)
         self.workers = Workers(config, sharing, fleet, self._own_endpoints, self.status)
-        self.tuner = Tuning(
-            config, fleet, router, launcher, cluster, sharing, self._backlog, warn
-        )
+        self.tuner = Tuning(config, fleet, router, launcher, cluster, sharing, self._backlog, warn)
         launcher.as_tuned = self.tuner.as_tuned
         self.monitoring = Monitoring(config, leads, fleet, router, self.tuner, warn)
 

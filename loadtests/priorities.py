@@ -1,9 +1,9 @@
 """Interactive and batch traffic on an overloaded pool, with and without priorities. Simulated.
 
-    python -m loadtests.priorities AZURE.csv:2:0.05 MOONCAKE.jsonl:10:0.1
+    python -m loadtests.priorities AZURE.csv:2:0.05 MOONCAKE.jsonl:30:0.2
 
 Each trace is followed by its SLO: the TTFT and the TPOT, in seconds, of 95% of the interactive
-requests. Exits with 1 if a case misses that, or makes under 0.95 of the tokens.
+requests. Exits with 1 if a case misses that, or serves under 0.95 of the tokens.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import msgspec
 
 from engines.simulator import pools
 from engines.simulator.sequences import Job, Sequence
-from engines.simulator.simulation import Simulation, Slot
+from engines.simulator.simulation import Simulation, Instance
 from engines.simulator.traces import Trace
 from engines.simulator.traffic import Session
 from gateway.cli.simulate.traces import read_trace
@@ -35,6 +35,15 @@ TARGETS = ("Qwen/Qwen3-8B", "google/gemma-4-26B-A4B-it")
 _ENGINES = 4
 _LIMITS = LimitsConfig()
 _LEAST_THROUGHPUT = 0.95
+_FILLING = 0.25  # of a replay
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    goodput: float  # of the interactive requests
+    total: float  # prompt and output tokens a second
+    output: float
+    shed: float  # the share of all requests
 
 
 @dataclass(slots=True, eq=False)
@@ -60,12 +69,19 @@ class Tenants(Simulation):
             self.router.rooms.configure([slo])
             self.every(POLL, self._advance)
 
-    def overload(self, trace: Trace, rate_scale: float) -> tuple[float, float]:
-        """Returns the interactive goodput, and the tokens a second while requests arrive."""
-        seconds, made = trace.seconds / rate_scale, []
-        self.after(seconds, lambda: made.append(self._tokens()))
+    def overload(self, trace: Trace, rate_scale: float) -> Figures:
+        """Tokens are counted once the engines have filled, and until requests stop arriving."""
+        seconds, counts = trace.seconds / rate_scale, list[tuple[int, int]]()
+
+        def count() -> None:
+            prompts = sum(each.model.totals(self.now).prompt_tokens for each in self.slots.values())
+            counts.append((self._tokens(), prompts))
+
+        self.after(_FILLING * seconds, count)
+        self.after(seconds, count)
         self.replay(trace, rate_scale)
-        return self.met / self.sent, made[0] / seconds
+        output, prompts = ((b - a) / (1 - _FILLING) / seconds for a, b in zip(*counts, strict=True))
+        return Figures(self.met / self.sent, output + prompts, output, self.shed / len(trace))
 
     def _submit(self, request: Request, job: Job, session: Session, returns: bool) -> None:
         priority = self._coin.choice((INTERACTIVE, BATCH))
@@ -113,8 +129,8 @@ class Tenants(Simulation):
                 yield call
             refused.add(leads or owed)
 
-    def _answer(self, slot: Slot, sequence: Sequence) -> None:
-        super()._answer(slot, sequence)
+    def _answer(self, instance: Instance, sequence: Sequence) -> None:
+        super()._answer(instance, sequence)
         call, answer = self._calls.pop(sequence.owner[0].request.id), self._answers[-1]
         if call.request.priority == INTERACTIVE:
             first_token = sequence.arrived - call.arrived + answer.first_token
@@ -125,12 +141,9 @@ class Tenants(Simulation):
 def capacity(trace: Trace, target: str, pool: list[Setting]) -> float:
     """The scale of a trace's rate that the pool serves when it always has requests waiting."""
     rough = trace.seconds / Simulation(target, pool, policy="least_load").replay(trace, 1e3).seconds
-    run, made = Simulation(target, pool), list[int]()
-    seconds = trace.seconds / (1.5 * rough)
-    for share in (0.25, 1.0):  # once the engines are full, and before they drain
-        run.after(share * seconds, lambda: made.append(run._tokens()))
-    run.replay(trace, 1.5 * rough)
-    return (made[1] - made[0]) / (0.75 * seconds) * trace.seconds / (trace.mean_output * len(trace))
+    served = Tenants(target, pool, SLO(""), governed=False).overload(trace, 1.5 * rough).total
+    tokens = sum(each.prompt_tokens + each.output_tokens for each in trace.arrivals())
+    return served * trace.seconds / tokens
 
 
 def main() -> None:
@@ -139,23 +152,26 @@ def main() -> None:
     add("traces", nargs="+", metavar="TRACE:TTFT:TPOT")
     add("--targets", nargs="+", default=TARGETS)
     add("--pools", nargs="+", default=["uniform", "mixed"], choices=["uniform", "mixed"])
-    add("--requests", type=int, default=12_000, help="from the start of each trace")
+    add("--requests", type=int, default=20_000, help="from the start of each trace")
     add("--load", type=float, default=1.3, help="times the pool's capacity")
     add("--seed", type=int, default=0)
     flags, missed = parser.parse_args(), False
-    print("| trace | TTFT, TPOT | target | pool | goodput without | with | throughput | shed |")
-    print("|---|---|---|---|--:|--:|--:|--:|")
+    print("| trace | SLO | target | pool | goodput without | with | total | output | shed |")
+    print("|---|---|---|---|--:|--:|--:|--:|--:|")
     for given, target, name in product(flags.traces, flags.targets, flags.pools):
         path, ttft, tpot = given.rsplit(":", 2)
         trace, pool = read_trace(Path(path), flags.requests), getattr(pools, name)(target, _ENGINES)
         slo = SLO("interactive", float(ttft), float(tpot), priorities=(INTERACTIVE,))
         scale = flags.load * capacity(trace, target, pool)
-        runs = [Tenants(target, pool, slo, governed, flags.seed) for governed in (False, True)]
-        (before, plain), (after, speed) = (run.overload(trace, scale) for run in runs)
+        before, after = (
+            Tenants(target, pool, slo, governed, flags.seed).overload(trace, scale)
+            for governed in (False, True)
+        )
+        total, output = after.total / before.total, after.output / before.output
         cells = [Path(path).stem, f"{ttft} s, {tpot} s", target.partition("/")[2], name]
-        cells += [f"{before:.1%}", f"{after:.1%}", f"{speed / plain:.3f}"]
-        print(f"| {' | '.join(cells)} | {runs[1].shed / len(trace):.0%} |", flush=True)
-        missed |= after < slo.percentile / 100 or speed < _LEAST_THROUGHPUT * plain
+        cells += [f"{before.goodput:.1%}", f"{after.goodput:.1%}", f"{total:.3f}", f"{output:.3f}"]
+        print(f"| {' | '.join(cells)} | {after.shed:.0%} |", flush=True)
+        missed |= after.goodput < slo.percentile / 100 or total < _LEAST_THROUGHPUT
     sys.exit(missed)
 
 

@@ -6,7 +6,7 @@ from policies.estimation.engines import Engine
 from policies.estimation.observations import Observation
 from policies.requests import MAX_DRAFT_LENGTH, MAX_SECONDS, Outcome, Prefixes, Source
 from policies.routing.prices import Enquiry, Price
-from policies.routing.rooms import Room
+from policies.routing.rooms import Stay
 
 _MOST_CROWDING = 4.0  # chosen; keeps a wrong, tiny decode time from passing for a flood of prefills
 _LEAST_CACHED = 64  # tokens, four of vLLM's blocks; fewer are lost in rounding
@@ -15,7 +15,7 @@ _LEAST_CACHED = 64  # tokens, four of vLLM's blocks; fewer are lost in rounding
 class Placement:
     """A request on its engine, from `Router.route` to `Router.finish`."""
 
-    yields_in: Room | None = None  # if an SLO is set, and others outrank it
+    stay: Stay | None = None  # if an SLO is set
 
     def __init__(self, enquiry: Enquiry, engine: Engine, cached: float, now: float) -> None:
         request = self.request = enquiry.request
@@ -45,8 +45,6 @@ class Placement:
 
     def release(self, now: float) -> None:
         self.finished = True
-        if self.yields_in:
-            self.yields_in.yielding -= 1
         self.load.capped -= self.max_length is not None
         self.load.leave(self.request, self.started, now)
 

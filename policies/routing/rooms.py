@@ -10,6 +10,7 @@ prompts from piling up before its own.
 
 from collections import deque
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from math import inf
 from statistics import fmean
 from weakref import WeakKeyDictionary
@@ -17,17 +18,22 @@ from weakref import WeakKeyDictionary
 from policies.admission.slos import SLO, slo_of, strictest
 from policies.estimation.engines import Engine
 from policies.estimation.observations import Observation
-from policies.requests import Request
+from policies.requests import Outcome, Request
+from policies.routing.prefills import Prefill, Prefills
 from policies.routing.prices import Enquiry, Price
 
 _SAMPLES = 200  # replies; the fifth slowest of them is the 97.5th percentile
 _REFIT = 10  # replies between fits
 _MISSES_ON_TPOT = 0.5  # of those that the SLO allows; the rest are left for TTFT
-_YIELDING_FILL = 0.9  # of the batch limit and of the KV cache
+_YIELDING_BATCH = 0.95  # of the batch limit
+_YIELDING_FILL = 0.9  # of the KV cache
+_VENTURE = 1.2  # times the load that the router holds proven
+_SAFE = 0.5  # of the TTFT limit, which a prediction must be within; it is often that far off
 _LENT = 0.25  # of the concurrency, which leaders may exceed while others hold places
 _BACKLOG = 0.25  # of the TTFT limit: the most prefill that a yielding request may join
 _LEAST_LOADED = 0.25  # of a step's fixed time; with less load on top, holding back gains nothing
 _UNSEEN = 32  # sequences that may yield on an engine that has not yet run any
+_NEAR = 1.1  # times the least excess over an SLO; predictions can't tell those apart
 _STALE = 250  # requests to the pool, after which an engine that was too slow is tried again
 
 
@@ -40,6 +46,7 @@ class Room:
         self.concurrency = inf  # sequences at which TPOT reaches the SLO
         self.spread = 1.0  # TPOT at the SLO's percentile, over its mean
         self.yielding = 0  # requests from this process
+        self.prefills = Prefills()
         self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # batch, and TPOT
         self._count = 0
 
@@ -57,11 +64,11 @@ class Room:
         if leads:
             most = self.concurrency + min(self.yielding, _LENT * self.concurrency)
             return total < min(most, load.limit) and context < load.kv_tokens
-        proven = _UNSEEN if load.limit == load.proven == inf else load.proven
+        proven = _UNSEEN if load.limit == load.proven == inf else _VENTURE * load.proven
         return (
-            total < min(self.concurrency, _YIELDING_FILL * load.limit, proven)
+            total < min(self.concurrency, _YIELDING_BATCH * load.limit, proven)
             and context < _YIELDING_FILL * load.kv_tokens
-            and load.prefilling_until - now < _BACKLOG * slo.ttft
+            and self.prefills.backlog(now) < _BACKLOG * slo.ttft
         )
 
     def learn(self, engine: Engine, seen: Observation) -> None:
@@ -85,6 +92,23 @@ class Room:
         self.concurrency = max(fitting[rank], _LEAST_LOADED * doubling, 1.0)
         paces = sorted(tpot / (batch + doubling) for batch, tpot in samples)
         self.spread = max(paces[-1 - int(rank / _MISSES_ON_TPOT)] / fmean(paces), 1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Stay:
+    """One request's time in a room."""
+
+    room: Room
+    yields: bool
+    prefill: Prefill
+
+    def end(self, outcome: Outcome | None, engine: Engine, now: float) -> None:
+        self.room.yielding -= self.yields
+        times, measured = engine.fitter.measured, 0.0
+        if times and outcome and outcome.prefill_time:
+            # It shared its first step, which the others would have taken anyway.
+            measured = max(outcome.prefill_time - times.usual, outcome.prefill_time / 4)
+        self.room.prefills.end(self.prefill, measured, now)
 
 
 class Rooms:
@@ -118,28 +142,33 @@ class Rooms:
         first = min(best, default=None)
         return first is not None and request.priority <= first
 
-    def enter(self, engine: Engine, request: Request) -> Room | None:
-        """Count a request that yields, and return the room that counts it."""
-        if self.leads(request):
-            return None
-        room = self.of(engine, request.model)
-        room.yielding += 1
-        return room
+    def enter(self, engine: Engine, request: Request, cached: float, now: float) -> Stay:
+        room, yields = self.of(engine, request.model), not self.leads(request)
+        room.yielding += yields
+        return Stay(room, yields, room.prefills.add(_uncached(request, cached), now))
 
     def within_slo(
-        self, enquiry: Enquiry, priced: list[tuple[Price, Engine]], tick: int
+        self, enquiry: Enquiry, priced: list[tuple[Price, Engine]], tick: int, now: float
     ) -> list[tuple[Price, Engine]]:
-        """The engines where the request is expected to meet its SLO, or all if there is none."""
+        """The engines where the request is expected to meet its SLO, or else to come nearest."""
         request = enquiry.request
         if (slo := slo_of(self.slos, request.model, request.priority)) is None:
             return priced
-        meeting = [
-            (price, engine)
-            for price, engine in priced
-            if slo.is_met(
-                price.queue + price.prefill + price.step_time,
-                price.decode / enquiry.output * self.of(engine, request.model).spread,
-            )
-            or tick - engine.routed_at > _STALE
+
+        def excess(price: Price, engine: Engine) -> float:
+            room = self.of(engine, request.model)
+            prefill = room.prefills.seconds(_uncached(request, price.cached_tokens))
+            ttft = room.prefills.backlog(now) + prefill
+            tpot = price.decode / enquiry.output * room.spread
+            return max(ttft / (_SAFE * slo.ttft), tpot / slo.tpot, 1.0)
+
+        excesses = [excess(*each) for each in priced]
+        return [
+            each
+            for each, own in zip(priced, excesses, strict=True)
+            if own <= _NEAR * min(excesses) or tick - each[1].routed_at > _STALE
         ]
-        return meeting or priced
+
+
+def _uncached(request: Request, cached: float) -> float:
+    return max(request.prompt_tokens * request.prompts - cached, 0.0)

@@ -147,7 +147,7 @@ class Router:
             reason = self._why_alone(request, engine.name) or reason
         placement.prices, placement.reason = prices, reason
         if self.rooms.slos:
-            placement.yields_in = self.rooms.enter(engine, request)
+            placement.stay = self.rooms.enter(engine, request, placement.cached, now)
         first_token = engine.estimates.first_token
         if engine.live and request.workload in first_token.by_workload:
             placement.acceptance, _ = first_token.expect(request.workload, request.traits, 0.0)
@@ -164,6 +164,8 @@ class Router:
         if placement.finished:
             return None
         placement.release(now)
+        if placement.stay:
+            placement.stay.end(outcome, placement.engine, now)
         if refused or (outcome and not outcome.output_tokens):
             placement.load.unserved += 1
         elif outcome:
@@ -274,7 +276,7 @@ class Router:
         if many:
             self._shortlist.remember(kind, priced)
         if self.rooms.slos:
-            priced = self.rooms.within_slo(enquiry, priced, self._tick)
+            priced = self.rooms.within_slo(enquiry, priced, self._tick, now)
         return self._explorer.choose(priced, kind, self._tick)
 
     def _place(self, enquiry: Enquiry, engine: Engine, now: float) -> Placement:
