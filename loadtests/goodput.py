@@ -30,20 +30,22 @@ from engines.wire.client import Client, EngineError
 from engines.wire.dialects import CHAT
 from engines.wire.streams import EventStream, has_output
 from loadtests.peers import proxy
-from policies.admission.slos import SLO
+from policies.admission.slos import PercentileSLO
 
 _TARGET = "google/gemma-4-31B-it"
 _POOL = uniform(_TARGET, 2)
 _BATCH_LIMIT = 16  # so that one machine can emulate every contender's engines
-_SLO = SLO("interactive", ttft=2, tpot=0.05, priorities=(0,))
+_SLO = PercentileSLO("interactive", ttft=2, tpot=0.05, priorities=(0,))
 _GRACE = 15.0  # seconds; most answers take 3
 _JSON = b"content-type: application/json\r\n"
 _POLICY = json.dumps([{"name": _SLO.name, "ttft": _SLO.ttft, "tpot": _SLO.tpot, "priorities": 0}])
 _POLL_OFTEN = ("--load-monitor-interval", "1")
-_SMG_PRIORITIES = (  # it must be told how much the engines can take
+_SMG_PRIORITIES = (
     *("--priority-scheduler-enabled", "--priority-scheduler-default-max-class", "interactive"),
-    *("--priority-scheduler-config", str(Path(__file__).absolute().with_name("smg-priorities.yaml"))),
-    *("--max-concurrent-requests", str(_BATCH_LIMIT * len(_POOL))),
+    *(
+        "--priority-scheduler-config",
+        str(Path(__file__).absolute().with_name("smg-priorities.yaml")),
+    ),
 )
 
 CONTENDERS: dict[str, tuple[str, str | None, tuple[str, ...], dict[str, str]]] = {
@@ -56,7 +58,7 @@ CONTENDERS: dict[str, tuple[str, str | None, tuple[str, ...], dict[str, str]]] =
 
 
 @dataclass(slots=True)
-class Figures:
+class Showing:
     first_tokens: list[float] = field(default_factory=list)  # of every interactive request
     met: int = 0
     refused: int = 0  # of either kind
@@ -71,7 +73,7 @@ def capacity() -> float:
     return run.run(2000).requests_per_second
 
 
-async def ask(client: Client, number: int, interactive: bool, figures: Figures) -> None:
+async def ask(client: Client, number: int, interactive: bool, figures: Showing) -> None:
     messages = [{"role": "user", "content": f"Tell me story number {number}. " * 10}]
     body = {"model": _TARGET, "messages": messages, "temperature": 0, "priority": 10}
     if interactive:
@@ -96,7 +98,7 @@ async def ask(client: Client, number: int, interactive: bool, figures: Figures) 
         figures.met += _SLO.is_met(first, (time.monotonic() - sent - first) / max(tokens - 1, 1))
 
 
-async def contend(name: str, rate: float, seconds: float, ready: asyncio.Barrier) -> Figures:
+async def contend(name: str, rate: float, seconds: float, ready: asyncio.Barrier) -> Showing:
     gateway, policy, flags, variables = CONTENDERS[name]
     async with contextlib.AsyncExitStack() as stack:
         options = [Options(_TARGET, each, batch_limit=_BATCH_LIMIT) for each in _POOL]
@@ -106,7 +108,7 @@ async def contend(name: str, rate: float, seconds: float, ready: asyncio.Barrier
         stack.push_async_callback(asyncio.to_thread, starting.__exit__, None, None, None)
         client = stack.enter_context(contextlib.closing(Client(started.url)))
         await ready.wait()
-        rng, figures, began, at, tasks = Random(0), Figures(), time.monotonic(), 0.0, []
+        rng, figures, began, at, tasks = Random(0), Showing(), time.monotonic(), 0.0, []
         while (at := at + rng.expovariate(rate)) < seconds:
             await asyncio.sleep(began + at - time.monotonic())
             tasks.append(asyncio.create_task(ask(client, len(tasks), rng.random() < 0.5, figures)))

@@ -19,14 +19,14 @@ import msgspec
 
 from engines.simulator import pools
 from engines.simulator.sequences import Job, Sequence
-from engines.simulator.simulation import Simulation, Instance
+from engines.simulator.simulation import Instance, Simulation
 from engines.simulator.traces import Trace
 from engines.simulator.traffic import Session
 from gateway.cli.simulate.traces import read_trace
 from gateway.config.schema import LimitsConfig
 from gateway.relay.dispatch import POLL
 from policies.admission.queues import FairQueue
-from policies.admission.slos import SLO
+from policies.admission.slos import PercentileSLO
 from policies.requests import Request
 from policies.settings import Setting
 
@@ -39,7 +39,7 @@ _FILLING = 0.25  # of a replay
 
 
 @dataclass(frozen=True, slots=True)
-class Figures:
+class Served:
     goodput: float  # of the interactive requests
     total: float  # prompt and output tokens a second
     output: float
@@ -47,7 +47,7 @@ class Figures:
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class _Asked:
     request: Request
     job: Job
     session: Session
@@ -58,18 +58,18 @@ class Tenants(Simulation):
     """Half of the requests are batch. With `governed`, the gateway's queue stands before them."""
 
     def __init__(
-        self, target: str, pool: list[Setting], slo: SLO, governed: bool, seed: int = 0
+        self, target: str, pool: list[Setting], slo: PercentileSLO, governed: bool, seed: int = 0
     ) -> None:
         super().__init__(target, pool, seed=seed)
         self.slo, self.met, self.sent, self.shed = slo, 0, 0, 0  # the last counts batch too
         self._coin = Random(f"tenants {seed}")
-        self._queue: FairQueue[_Call] = FairQueue()
-        self._calls: dict[str, _Call] = {}
+        self._queue: FairQueue[_Asked] = FairQueue()
+        self._calls: dict[str, _Asked] = {}
         if governed:
             self.router.rooms.configure([slo])
             self.every(POLL, self._advance)
 
-    def overload(self, trace: Trace, rate_scale: float) -> Figures:
+    def overload(self, trace: Trace, rate_scale: float) -> Served:
         """Tokens are counted once the engines have filled, and until requests stop arriving."""
         seconds, counts = trace.seconds / rate_scale, list[tuple[int, int]]()
 
@@ -81,12 +81,12 @@ class Tenants(Simulation):
         self.after(seconds, count)
         self.replay(trace, rate_scale)
         output, prompts = ((b - a) / (1 - _FILLING) / seconds for a, b in zip(*counts, strict=True))
-        return Figures(self.met / self.sent, output + prompts, output, self.shed / len(trace))
+        return Served(self.met / self.sent, output + prompts, output, self.shed / len(trace))
 
     def _submit(self, request: Request, job: Job, session: Session, returns: bool) -> None:
         priority = self._coin.choice((INTERACTIVE, BATCH))
         self.sent += priority == INTERACTIVE
-        call = _Call(msgspec.structs.replace(request, priority=priority), job, session, self.now)
+        call = _Asked(msgspec.structs.replace(request, priority=priority), job, session, self.now)
         self._calls[request.id] = call
         self._queue.add(call, priority, None)
         self._advance()
@@ -94,11 +94,11 @@ class Tenants(Simulation):
             self._drop(self._queue.last())
         self.after(_LIMITS.queue_timeout, partial(self._time_out, call))
 
-    def _time_out(self, call: _Call) -> None:
+    def _time_out(self, call: _Asked) -> None:
         if call in self._queue:
             self._drop(call)
 
-    def _drop(self, call: _Call) -> None:
+    def _drop(self, call: _Asked) -> None:
         self._queue.discard(call)
         self._failed += 1
         self.shed += 1
@@ -108,7 +108,7 @@ class Tenants(Simulation):
             self._queue.serve(turn, turn.request.prompt_tokens)
             self._queue.discard(turn)
 
-    def _turns(self) -> Iterator[_Call]:
+    def _turns(self) -> Iterator[_Asked]:
         """As `Dispatcher.advance`."""
         rooms, every, refused = self.router.rooms, self._candidates, set()
         for call, owed in self._queue.in_order():
@@ -141,7 +141,9 @@ class Tenants(Simulation):
 def capacity(trace: Trace, target: str, pool: list[Setting]) -> float:
     """The scale of a trace's rate that the pool serves when it always has requests waiting."""
     rough = trace.seconds / Simulation(target, pool, policy="least_load").replay(trace, 1e3).seconds
-    served = Tenants(target, pool, SLO(""), governed=False).overload(trace, 1.5 * rough).total
+    served = (
+        Tenants(target, pool, PercentileSLO(""), governed=False).overload(trace, 1.5 * rough).total
+    )
     tokens = sum(each.prompt_tokens + each.output_tokens for each in trace.arrivals())
     return served * trace.seconds / tokens
 
@@ -161,7 +163,7 @@ def main() -> None:
     for given, target, name in product(flags.traces, flags.targets, flags.pools):
         path, ttft, tpot = given.rsplit(":", 2)
         trace, pool = read_trace(Path(path), flags.requests), getattr(pools, name)(target, _ENGINES)
-        slo = SLO("interactive", float(ttft), float(tpot), priorities=(INTERACTIVE,))
+        slo = PercentileSLO("interactive", float(ttft), float(tpot), priorities=(INTERACTIVE,))
         scale = flags.load * capacity(trace, target, pool)
         before, after = (
             Tenants(target, pool, slo, governed, flags.seed).overload(trace, scale)

@@ -26,17 +26,18 @@ from gateway.config.engines import EngineConfig, LaunchConfig
 from gateway.config.fields import Many, Mistake, Seconds, Section, require_unique
 from gateway.config.routing import ClassifierConfig, RoutingConfig
 from gateway.config.sections import (
+    MAX_SLOS,
     AuthConfig,
     CaptureConfig,
     HoldoutConfig,
     LoggingConfig,
     MetricsConfig,
+    SloConfig,
     StateConfig,
     TracingConfig,
 )
-from gateway.config.slos import MAX_SLOS, SloConfig
 from gateway.config.tuning import TuningConfig
-from policies.admission.slos import SLO, strictest
+from policies.admission.slos import PercentileSLO, strictest
 
 VERSION = 1
 MAX_ENGINES = 1024
@@ -198,7 +199,7 @@ class Config(BaseSettings):
         limit = min(slo.tpot if slo else inf, self.tuning.max_time_per_token or inf)
         return LengthGoal(self.routing.objective, limit if limit < inf else None)
 
-    def slo_on(self, models: Collection[str]) -> SLO | None:
+    def slo_on(self, models: Collection[str]) -> PercentileSLO | None:
         """What an engine of these models must keep to."""
         return strictest([each.slo for each in self.slos], models)
 

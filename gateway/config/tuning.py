@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt, model_validator
 from gateway.config.engines import Gpus, Speculative
 from gateway.config.fields import Many, Mistake, Seconds, Section, Spelled
 from gateway.config.windows import MAX_WINDOWS, Window
-from policies.admission import slos
+from policies.admission.slos import PercentileSLO
 from policies.planning.forecasts import SLO
 from policies.planning.lengths import usual_lengths
 from policies.planning.tuner import Limits
@@ -89,7 +89,7 @@ class TuningConfig(Section):
     def slo(self) -> SLO:
         return SLO(self.max_time_to_first_token or inf, self.max_time_per_token or inf)
 
-    def mean_slo(self, promised: slos.SLO | None, spread: float = 1.0) -> SLO:
+    def mean_slo(self, promised: PercentileSLO | None, spread: float = 1.0) -> SLO:
         """The planner predicts means. `spread` is TPOT at the percentile over its mean."""
         own = self.slo
         if promised is None:

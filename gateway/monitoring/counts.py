@@ -13,7 +13,7 @@ from math import inf
 from gateway.monitoring import goodput
 from gateway.relay.calls import Call, Result
 from policies.accounting.ledger import Answers
-from policies.admission.slos import SLO, slo_of
+from policies.admission.slos import PercentileSLO, slo_of
 from policies.requests import Outcome
 
 Row = defaultdict[str, float]
@@ -112,7 +112,7 @@ class Tally:
 
     def __init__(self, buckets: Mapping[str, Sequence[float]] | None = None) -> None:
         self.engines: dict[str, float] = {}  # those counted by name, and when last in the pool
-        self.slos: Sequence[SLO] = ()
+        self.slos: Sequence[PercentileSLO] = ()
         self.histograms: dict[str, tuple[Histogram, Sequence[float]]] = {}  # with their bounds
         for name, (histogram, usual) in _EXPORTED.items():
             own = sorted({*(buckets or {}).get(name, ())})

@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from gateway.relay.calls import Call, Result
-from policies.admission.slos import SLO
+from policies.admission.slos import PercentileSLO
 
 MET, MISSED = "met", "missed"
 PREFIX = "slo "  # of the keys under which a row counts them
@@ -15,7 +15,7 @@ def key_of(name: str, verdict: str) -> str:
     return f"{PREFIX}{name} {verdict}"
 
 
-def verdict_on(call: Call, slo: SLO, first_token: float | None) -> str | None:
+def verdict_on(call: Call, slo: PercentileSLO, first_token: float | None) -> str | None:
     """None if the call says nothing about the service: it was at fault, or left in good time."""
     if call.result is Result.REFUSED:
         return MISSED if call.error_code == "queue_full" else None
@@ -34,7 +34,7 @@ def verdict_on(call: Call, slo: SLO, first_token: float | None) -> str | None:
     return MET if call.queued <= slo.ttft and seconds <= allowed else MISSED
 
 
-def describe(slos: Iterable[SLO], counts: Mapping[str, float]) -> list[dict[str, Any]]:
+def describe(slos: Iterable[PercentileSLO], counts: Mapping[str, float]) -> list[dict[str, Any]]:
     found = []
     for slo in slos:
         met, missed = (counts.get(key_of(slo.name, each), 0.0) for each in (MET, MISSED))

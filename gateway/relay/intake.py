@@ -11,11 +11,13 @@ from gateway.relay.bodies import edit_body, set_field
 from gateway.relay.calls import Call
 from gateway.relay.decoding import Decoder
 from gateway.relay.forms import BYTES_PER_TOKEN, Form
-from gateway.relay.priorities import HEADER, settle_priority
 from gateway.relay.sizes import Size
 from gateway.relay.summaries import Aliases, BodySummary, Summarizer
 from policies.classifier import Classifier
 from policies.requests import Request
+
+_PRIORITY = "x-vllm-priority"  # vLLM prefers it to the body's `priority`
+_LAST = 2**63 - 1  # vLLM's limit
 
 
 class Intake:
@@ -36,8 +38,8 @@ class Intake:
         if summary.model and summary.model not in fleet.serving:
             await fleet.ask_for_models()  # it may be an adapter that has just been loaded
         priority = call.key.priority if call.key else 0
-        if priority or summary.priority is not None or HEADER in call.headers:
-            priority = await settle_priority(call, summary.priority)
+        if priority or summary.priority is not None or _PRIORITY in call.headers:
+            priority = await _settle_priority(call, summary.priority)
         call.size = size = summary.size
         call.request = Request(
             call.id,
@@ -77,6 +79,28 @@ class Intake:
         ]
         model = QueryParams(call.scope["query_string"]).get("model") or next(iter(usable), None)
         return BodySummary(aliases.resolve(model) if aliases and model else model, Size(), None)
+
+
+async def _settle_priority(call: Call, in_body: object) -> int:
+    """The key's priority, or the request's own if that is lower in standing or there is no key."""
+    own = _number(call.headers.get(_PRIORITY))
+    own = _number(in_body) if own is None else own
+    if call.key is None:
+        return own or 0
+    priority = call.key.priority if own is None else max(own, call.key.priority)
+    name = _PRIORITY.encode()
+    others = [header for header in call.scope["headers"] if header[0] != name]
+    call.scope["headers"] = [*others, (name, b"%d" % priority)]
+    if call.dialect.priority_in_body and in_body != priority:
+        call.body = await set_field(call.body, "priority", priority)
+    return priority
+
+
+def _number(value: object) -> int | None:
+    try:
+        return max(min(int(value), _LAST), -_LAST) if isinstance(value, int | float | str) else None
+    except (ValueError, OverflowError):
+        return None
 
 
 def _model(call: Call, model: str | None, fleet: Fleet) -> str:

@@ -6,7 +6,7 @@ from math import inf
 
 
 @dataclass(frozen=True, slots=True)
-class SLO:
+class PercentileSLO:
     """`percentile` percent of the requests that it covers are to be within both limits."""
 
     name: str
@@ -25,16 +25,16 @@ class SLO:
         return first_token <= self.ttft and per_token <= self.tpot
 
 
-def slo_of(slos: Iterable[SLO], model: str, priority: int) -> SLO | None:
+def slo_of(slos: Iterable[PercentileSLO], model: str, priority: int) -> PercentileSLO | None:
     return next((slo for slo in slos if slo.covers(model, priority)), None)
 
 
-def strictest(slos: Iterable[SLO], models: Collection[str]) -> SLO | None:
+def strictest(slos: Iterable[PercentileSLO], models: Collection[str]) -> PercentileSLO | None:
     """What an engine of these models must keep to: all of its requests share each step."""
     own = [slo for slo in slos if not slo.models or any(name in models for name in slo.models)]
     if not own:
         return None
-    return SLO(
+    return PercentileSLO(
         "",
         min(slo.ttft for slo in own),
         min(slo.tpot for slo in own),
@@ -43,5 +43,5 @@ def strictest(slos: Iterable[SLO], models: Collection[str]) -> SLO | None:
     )
 
 
-def _priorities(slos: Iterable[SLO]) -> tuple[int, ...]:
+def _priorities(slos: Iterable[PercentileSLO]) -> tuple[int, ...]:
     return tuple(sorted({priority for slo in slos for priority in slo.priorities}))

@@ -15,7 +15,7 @@ from math import inf
 from statistics import fmean
 from weakref import WeakKeyDictionary
 
-from policies.admission.slos import SLO, slo_of, strictest
+from policies.admission.slos import PercentileSLO, slo_of, strictest
 from policies.estimation.engines import Engine
 from policies.estimation.observations import Observation
 from policies.requests import Outcome, Request
@@ -42,7 +42,7 @@ class Room:
 
     def __init__(self) -> None:
         self.models: set[str] = set()
-        self.slo: SLO | None = None  # the strictest of its models'
+        self.slo: PercentileSLO | None = None  # the strictest of its models'
         self.concurrency = inf  # sequences at which TPOT reaches the SLO
         self.spread = 1.0  # TPOT at the SLO's percentile, over its mean
         self.yielding = 0  # requests from this process
@@ -113,11 +113,11 @@ class Stay:
 
 class Rooms:
     def __init__(self) -> None:
-        self.slos: tuple[SLO, ...] = ()
+        self.slos: tuple[PercentileSLO, ...] = ()
         self._priorities: Collection[int] = ()
         self._rooms: WeakKeyDictionary[Engine, Room] = WeakKeyDictionary()
 
-    def configure(self, slos: Sequence[SLO], priorities: Collection[int] = ()) -> None:
+    def configure(self, slos: Sequence[PercentileSLO], priorities: Collection[int] = ()) -> None:
         """`priorities` are those of the API keys."""
         self.slos, self._priorities = tuple(slos), priorities
         for engine, room in self._rooms.items():
