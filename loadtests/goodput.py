@@ -108,7 +108,8 @@ async def contend(name: str, rate: float, seconds: float, ready: asyncio.Barrier
         stack.push_async_callback(asyncio.to_thread, starting.__exit__, None, None, None)
         client = stack.enter_context(contextlib.closing(Client(started.url)))
         await ready.wait()
-        rng, figures, began, at, tasks = Random(0), Showing(), time.monotonic(), 0.0, []
+        rng, figures, began, at = Random(0), Showing(), time.monotonic(), 0.0
+        tasks: list[asyncio.Task[None]] = []
         while (at := at + rng.expovariate(rate)) < seconds:
             await asyncio.sleep(began + at - time.monotonic())
             tasks.append(asyncio.create_task(ask(client, len(tasks), rng.random() < 0.5, figures)))

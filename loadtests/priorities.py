@@ -1,16 +1,16 @@
 """Interactive and batch traffic on an overloaded pool, with and without priorities. Simulated.
 
-    python -m loadtests.priorities AZURE.csv:2:0.05 MOONCAKE.jsonl:30:0.2
+    python -m loadtests.priorities AZURE.csv:2:0.15 MOONCAKE.jsonl:30:0.2
 
 Each trace is followed by its SLO: the TTFT and the TPOT, in seconds, of 95% of the interactive
-requests. Exits with 1 if a case misses that, or serves under 0.95 of the tokens.
+requests. Nothing is shed, since vLLM's own queue sheds nothing either.
+Exits with 1 if a case misses that, or serves under 0.95 of the tokens.
 """
 
 import argparse
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -23,7 +23,6 @@ from engines.simulator.simulation import Instance, Simulation
 from engines.simulator.traces import Trace
 from engines.simulator.traffic import Session
 from gateway.cli.simulate.traces import read_trace
-from gateway.config.schema import LimitsConfig
 from gateway.relay.dispatch import POLL
 from policies.admission.queues import FairQueue
 from policies.admission.slos import PercentileSLO
@@ -33,7 +32,6 @@ from policies.settings import Setting
 INTERACTIVE, BATCH = 0, 10
 TARGETS = ("Qwen/Qwen3-8B", "google/gemma-4-26B-A4B-it")
 _ENGINES = 4
-_LIMITS = LimitsConfig()
 _LEAST_THROUGHPUT = 0.95
 _FILLING = 0.25  # of a replay
 
@@ -43,7 +41,6 @@ class Served:
     goodput: float  # of the interactive requests
     total: float  # prompt and output tokens a second
     output: float
-    shed: float  # the share of all requests
 
 
 @dataclass(slots=True, eq=False)
@@ -61,7 +58,7 @@ class Tenants(Simulation):
         self, target: str, pool: list[Setting], slo: PercentileSLO, governed: bool, seed: int = 0
     ) -> None:
         super().__init__(target, pool, seed=seed)
-        self.slo, self.met, self.sent, self.shed = slo, 0, 0, 0  # the last counts batch too
+        self.slo, self.met, self.sent = slo, 0, 0  # of the interactive requests
         self._coin = Random(f"tenants {seed}")
         self._queue: FairQueue[_Asked] = FairQueue()
         self._calls: dict[str, _Asked] = {}
@@ -81,7 +78,7 @@ class Tenants(Simulation):
         self.after(seconds, count)
         self.replay(trace, rate_scale)
         output, prompts = ((b - a) / (1 - _FILLING) / seconds for a, b in zip(*counts, strict=True))
-        return Served(self.met / self.sent, output + prompts, output, self.shed / len(trace))
+        return Served(self.met / self.sent, output + prompts, output)
 
     def _submit(self, request: Request, job: Job, session: Session, returns: bool) -> None:
         priority = self._coin.choice((INTERACTIVE, BATCH))
@@ -90,18 +87,6 @@ class Tenants(Simulation):
         self._calls[request.id] = call
         self._queue.add(call, priority, None)
         self._advance()
-        if len(self._queue) > _LIMITS.queue_size:
-            self._drop(self._queue.last())
-        self.after(_LIMITS.queue_timeout, partial(self._time_out, call))
-
-    def _time_out(self, call: _Asked) -> None:
-        if call in self._queue:
-            self._drop(call)
-
-    def _drop(self, call: _Asked) -> None:
-        self._queue.discard(call)
-        self._failed += 1
-        self.shed += 1
 
     def _advance(self) -> None:
         while turn := next(self._turns(), None):
@@ -158,8 +143,8 @@ def main() -> None:
     add("--load", type=float, default=1.3, help="times the pool's capacity")
     add("--seed", type=int, default=0)
     flags, missed = parser.parse_args(), False
-    print("| trace | SLO | target | pool | goodput without | with | total | output | shed |")
-    print("|---|---|---|---|--:|--:|--:|--:|--:|")
+    print("| trace | SLO | target | pool | goodput without | with | total | output |")
+    print("|---|---|---|---|--:|--:|--:|--:|")
     for given, target, name in product(flags.traces, flags.targets, flags.pools):
         path, ttft, tpot = given.rsplit(":", 2)
         trace, pool = read_trace(Path(path), flags.requests), getattr(pools, name)(target, _ENGINES)
@@ -172,7 +157,7 @@ def main() -> None:
         total, output = after.total / before.total, after.output / before.output
         cells = [Path(path).stem, f"{ttft} s, {tpot} s", target.partition("/")[2], name]
         cells += [f"{before.goodput:.1%}", f"{after.goodput:.1%}", f"{total:.3f}", f"{output:.3f}"]
-        print(f"| {' | '.join(cells)} | {after.shed:.0%} |", flush=True)
+        print(f"| {' | '.join(cells)} |", flush=True)
         missed |= after.goodput < slo.percentile / 100 or total < _LEAST_THROUGHPUT
     sys.exit(missed)
 

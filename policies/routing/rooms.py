@@ -25,8 +25,9 @@ from policies.routing.prices import Enquiry, Price
 _SAMPLES = 200  # replies; the fifth slowest of them is the 97.5th percentile
 _REFIT = 10  # replies between fits
 _MISSES_ON_TPOT = 0.5  # of those that the SLO allows; the rest are left for TTFT
-_YIELDING_BATCH = 0.95  # of the batch limit
-_YIELDING_FILL = 0.9  # of the KV cache
+_YIELDING_FILL = 0.95  # of the batch limit and the KV cache, with no leader there
+_SURGE = 0.3  # the growth of the leaders' load that room is kept for
+_P = 1
 _VENTURE = 1.2  # times the load that the router holds proven
 _SAFE = 0.5  # of the TTFT limit, which a prediction must be within; it is often that far off
 _LENT = 0.25  # of the concurrency, which leaders may exceed while others hold places
@@ -65,9 +66,11 @@ class Room:
             most = self.concurrency + min(self.yielding, _LENT * self.concurrency)
             return total < min(most, load.limit) and context < load.kv_tokens
         proven = _UNSEEN if load.limit == load.proven == inf else _VENTURE * load.proven
+        leading = 1 - self.yielding / load.sequences if load.sequences else 0.0
+        fill = _YIELDING_FILL / (1 + _SURGE * leading**_P)
         return (
-            total < min(self.concurrency, _YIELDING_BATCH * load.limit, proven)
-            and context < _YIELDING_FILL * load.kv_tokens
+            total < min(self.concurrency, fill * load.limit, proven)
+            and context < fill * load.kv_tokens
             and self.prefills.backlog(now) < _BACKLOG * slo.ttft
         )
 
