@@ -27,7 +27,6 @@ _REFIT = 10  # replies between fits
 _MISSES_ON_TPOT = 0.5  # of those that the SLO allows; the rest are left for TTFT
 _YIELDING_FILL = 0.95  # of the batch limit and the KV cache, with no leader there
 _SURGE = 0.3  # the growth of the leaders' load that room is kept for
-_P = 1
 _VENTURE = 1.2  # times the load that the router holds proven
 _SAFE = 0.5  # of the TTFT limit, which a prediction must be within; it is often that far off
 _LENT = 0.25  # of the concurrency, which leaders may exceed while others hold places
@@ -67,9 +66,10 @@ class Room:
             return total < min(most, load.limit) and context < load.kv_tokens
         proven = _UNSEEN if load.limit == load.proven == inf else _VENTURE * load.proven
         leading = 1 - self.yielding / load.sequences if load.sequences else 0.0
-        fill = _YIELDING_FILL / (1 + _SURGE * leading**_P)
+        fill = _YIELDING_FILL / (1 + _SURGE * leading)
         return (
-            total < min(self.concurrency, fill * load.limit, proven)
+            total < min(self.concurrency, proven)
+            and total + 1 <= fill * load.limit
             and context < fill * load.kv_tokens
             and self.prefills.backlog(now) < _BACKLOG * slo.ttft
         )
