@@ -136,7 +136,7 @@ def test_batched_chat_and_version(pool):
 
 async def test_agents_streams_show_the_steps_that_the_engine_counts(pool, serve):
     entry = next(each for each in pool.entries() if each["name"] == "ngram-3")
-    keys = [{"name": "batch", "key": "k"}]
+    keys = [{"name": "batch", "key": "k", "priority": 10}]  # an engine without priorities takes it
     gateway = await serve(entry, routing={"aliases": {"agent": MODEL}}, auth={"api_keys": keys})
     await until(lambda: gateway.gateway.fleet.ready)
     claude = anthropic.AsyncAnthropic(base_url=gateway.url, api_key="k", max_retries=0)

@@ -286,3 +286,11 @@ async def test_every_decision_and_a_trial_are_shown_and_the_change_is_copied(eng
     assert await page.locator(".change pre").evaluate(whole)
     await page.get_by_role("button", name="Copy").click()
     assert (await page.evaluate("navigator.clipboard.readText()")).strip() == change.strip()
+
+
+async def test_it_shows_each_slos_goodput(engine, serve, page):
+    gateway = await serve(await engine(), slos=[{"name": "never", "ttft": 1e-9}])
+    await gateway.chat(stream=True)
+    await page.goto(f"{gateway.url}/dashboard")
+    missed = "SLO never: 0.0% of the last minute's 1 request"
+    await expect(page.locator("#notices .slo.warn")).to_contain_text(missed)

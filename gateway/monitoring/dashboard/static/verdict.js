@@ -35,7 +35,7 @@ const goodput = ({ name, goodput, requests, percentile }) =>
   h(
     `p.notice.slo.${100 * goodput < percentile ? "warn" : "quiet"}`,
     h("b", `SLO ${name}`),
-    `: ${(100 * goodput).toFixed(1)}% of the last minute's ${plural(requests, "request")} were within it. The target is ${percentile}%.`,
+    `: ${(100 * goodput).toFixed(1)}% of the last minute's ${plural(requests, "request")} met it. The target is ${percentile}%.`,
   );
 
 const ailing = ({ name, status, problem }) =>
