@@ -125,7 +125,7 @@ def exchange(gateway: Proxy, data: bytes) -> int:
         return int(connection.makefile("rb").read()[9:12])
 
 
-def yardstick(gateway: Proxy) -> float:
+def reference(gateway: Proxy) -> float:
     """The gateway's CPU seconds for 100 requests of 2 KB."""
     rng, cpu, rounds = random.Random(0), cpu_clock(gateway.pid), []
     for _ in range(5):
@@ -148,7 +148,7 @@ def probing(gateway: Proxy) -> Iterator["Synchronized[float]"]:
 
 def hold_ups(gateway: Proxy, most: int) -> float:
     """Prints each shape's worst size. Returns the worst ratio."""
-    unit = yardstick(gateway)
+    unit = reference(gateway)
     print(f"100 requests of 2 KB take {unit * 1e3:.1f} ms.\n")
     print("| body | longest hold-up | at | largest served | refusals take |\n" + "|---" * 5 + "|")
     shapes: dict[str, list[tuple[float, int, int, float]]] = {}

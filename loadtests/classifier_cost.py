@@ -24,7 +24,7 @@ Case = tuple[Callable[[Request], object], Sequence[Request]]
 
 _REQUESTS = 500  # more than the system prompts that the model remembers
 _ROUNDS = 15
-_YARDSTICK = "yardstick: SentencePiece on 800 characters"
+_REFERENCE = "reference: SentencePiece on 800 characters"
 
 
 def _micros(work: Callable[[Request], object], requests: Sequence[Request]) -> Iterator[float]:
@@ -40,10 +40,10 @@ def report(cases: dict[str, Case]) -> None:
     for _ in range(_ROUNDS):
         for name, case in cases.items():
             times[name] += _micros(*case)
-    print("| request | median µs | p99 µs | median over the yardstick's |\n|---|--:|--:|--:|")
+    print("| request | median µs | p99 µs | median over the reference's |\n|---|--:|--:|--:|")
     for name, micros in times.items():
         middle, high = median(micros), quantiles(micros, n=100)[98]
-        ratio = middle / median(times[_YARDSTICK])
+        ratio = middle / median(times[_REFERENCE])
         print(f"| {name} | {middle:,.0f} | {high:,.0f} | {ratio:.2f} |")
 
 
@@ -105,11 +105,11 @@ def main() -> None:
     if given := [row.request for path in paths for row in read_rows(path)]:
         requests = {"the given prompts": given} | requests
     cases: dict[str, Case] = {name: (classifier.classify, each) for name, each in requests.items()}
-    yardstick: Case = (
+    reference: Case = (
         lambda request: encode(request["messages"][0]["content"][:800]),
         requests["2 KB of English"],
     )
-    report({_YARDSTICK: yardstick} | cases | _pattern_cases())
+    report({_REFERENCE: reference} | cases | _pattern_cases())
 
 
 if __name__ == "__main__":

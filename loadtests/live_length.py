@@ -74,7 +74,7 @@ def tasks(options: argparse.Namespace) -> Iterator[Task]:
             longest = options.longest or cases.published_lengths(target, method)[-1]
             row = f"{target.partition('/')[2]} {method}"
             for seed in range(options.seeds):
-                case = cases.Case(target, method, longest, seed, options.size, options.hints)
+                case = cases.LiveCase(target, method, longest, seed, options.size, options.hints)
                 for load in options.loads:
                     yield "steady", row, str(load), partial(cases.steady, case, load)
                 for name in options.jumps:

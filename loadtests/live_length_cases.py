@@ -56,7 +56,7 @@ _TIERS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)  # the last batch of ea
 
 
 @dataclass(frozen=True)
-class Case:
+class LiveCase:
     target: str
     method: str
     longest: int
@@ -132,7 +132,7 @@ def _step(truth: Profile, batch: int, length: int, context: float) -> float:
     return curve.passes(batch, length, batch * length) + curve.attention(batch, length, context)
 
 
-def steady(case: Case, load: int) -> Ratios:
+def steady(case: LiveCase, load: int) -> Ratios:
     # Fewer steps are needed where each averages over more requests: the error is about 0.7%.
     requests = round(case.size * 100 * load**0.55)
     measured: dict[Setting, float] = {}
@@ -157,7 +157,7 @@ def steady(case: Case, load: int) -> Ratios:
     }
 
 
-def jump(case: Case, name: str) -> Ratios:
+def jump(case: LiveCase, name: str) -> Ratios:
     """Judges the lengths that ran from 10 to 15 s after a jump to a state that is new to the rule.
 
     So short a stretch has too few tokens to measure, so each length is priced at its true speed for
@@ -183,7 +183,7 @@ def jump(case: Case, name: str) -> Ratios:
     }
 
 
-def whole_day(case: Case, tuner: bool = False) -> Ratios:
+def whole_day(case: LiveCase, tuner: bool = False) -> Ratios:
     def tokens(setting: Setting) -> float:
         return combine(case.start(setting).run_day(case.size * HOUR / 2)).tokens
 
@@ -198,7 +198,7 @@ def whole_day(case: Case, tuner: bool = False) -> Ratios:
     return ratios
 
 
-def replay(case: Case, trace: Trace, for_tuner: Trace | None = None) -> Ratios:
+def replay(case: LiveCase, trace: Trace, for_tuner: Trace | None = None) -> Ratios:
     """Arrivals are given, so the measure is the speed of an open request.
 
     The tuner gets a longer stretch of the trace, which stands for an hour.
@@ -233,7 +233,7 @@ def published_lengths(target: str, method: str) -> list[int]:
 
 
 def _with_tuner(
-    case: Case, traffic: Callable[[Simulation], RunStats], hour: float
+    case: LiveCase, traffic: Callable[[Simulation], RunStats], hour: float
 ) -> list[RunStats]:
     """A pool at the published best length, left alone and then tuned. `hour` is in seconds."""
     pool = [case.published_best] * _TUNED_ENGINES
@@ -244,7 +244,7 @@ def _with_tuner(
 
 
 def _against_hindsight(
-    case: Case, score: Callable[[Setting], float], context: float, mix_at: Callable[[int], Mix]
+    case: LiveCase, score: Callable[[Setting], float], context: float, mix_at: Callable[[int], Mix]
 ) -> Ratios:
     def schedule(launched: int) -> Setting:
         def best(first: int, last: int) -> int:

@@ -7,9 +7,9 @@ from secrets import token_hex
 from typing import Any
 
 from engines.emulator.options import Options
-from engines.emulator.orders import Order, PromptText, token_id
 from engines.emulator.pacer import PendingChoice
 from engines.emulator.replies import Fields, event, timings
+from engines.emulator.requests import EmulatedRequest, PromptText, token_id
 
 
 def _named(kind: str, **fields: object) -> bytes:
@@ -83,8 +83,8 @@ def _ending(choice: PendingChoice) -> Fields:
 
 
 class ResponseWriter:
-    def __init__(self, options: Options, order: Order, prompt: PromptText) -> None:
-        self._options, self._order, self._prompt = options, order, prompt
+    def __init__(self, options: Options, request: EmulatedRequest, prompt: PromptText) -> None:
+        self._options, self._request, self._prompt = options, request, prompt
         self._numbers = count()
         self._id = token_hex(8)
         self._place = {"item_id": f"msg_{self._id}", "output_index": 0}
@@ -98,7 +98,7 @@ class ResponseWriter:
             "parallel_tool_calls": True,
             "tool_choice": "auto",
             "tools": [],
-            "max_output_tokens": order.limit,
+            "max_output_tokens": request.limit,
             "status": "in_progress",
             "usage": None,
             "input_messages": None,
@@ -121,7 +121,7 @@ class ResponseWriter:
         }
         if options.timings:
             fields["metrics"] = timings(choice, options.time_scale) | {"speculative_decoding": None}
-        if self._order.return_token_ids:
+        if self._request.return_token_ids:
             ids = [token_id(token.encode()) for token in answer.tokens]
             fields["input_messages"] = _rendered(prompt.text.decode(), prompt.token_ids)
             fields["output_messages"] = _rendered("".join(answer.tokens), ids)

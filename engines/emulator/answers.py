@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 from zlib import crc32
 
-from engines.emulator.orders import Function, Order, PromptText, Tool
+from engines.emulator.requests import EmulatedRequest, Function, PromptText, Tool
 from engines.simulator.traffic import MEDIAN_OUTPUT, OUTPUT_SPREAD
 
 _COMPLETION_LIMIT = 16  # tokens; the default of /v1/completions
@@ -34,43 +34,43 @@ class Answer:
     tool: str | None = None  # the function called; the tokens are then its arguments
 
 
-def compose(order: Order, prompt: PromptText, index: int, context: int) -> Answer:
+def compose(request: EmulatedRequest, prompt: PromptText, index: int, context: int) -> Answer:
     """The answer for choice `index`. A sampled one without a seed differs each time."""
     seed = crc32(prompt.text)
-    if not order.greedy:
-        draw = Random(None if order.seed is None else f"{seed} {order.seed} {index}")
+    if not request.greedy:
+        draw = Random(None if request.seed is None else f"{seed} {request.seed} {index}")
         seed = draw.getrandbits(32)
     rng = Random(seed)
-    default = context if order.messages else _COMPLETION_LIMIT
-    limit = min(order.limit or default, context - prompt.tokens)
+    default = context if request.messages else _COMPLETION_LIMIT
+    limit = min(request.limit or default, context - prompt.tokens)
     length = round(rng.lognormvariate(log(MEDIAN_OUTPUT), OUTPUT_SPREAD))
-    if order.simulated and order.simulated.output_tokens:
-        length = order.simulated.output_tokens
-    length = limit + 1 if order.ignore_eos else min(max(length, order.min_tokens, 1), limit + 1)
+    if request.simulated and request.simulated.output_tokens:
+        length = request.simulated.output_tokens
+    length = limit + 1 if request.ignore_eos else min(max(length, request.min_tokens, 1), limit + 1)
     tokens = [*_OPENING, *rng.choices(_WORDS, k=length)][:length]
 
-    if function := _called(order):
+    if function := _called(request):
         tokens = _arguments(function, tokens)
-        ending = "stop" if isinstance(order.tool_choice, Tool) else "tool_calls"
+        ending = "stop" if isinstance(request.tool_choice, Tool) else "tool_calls"
         ending = "length" if len(tokens) > limit else ending
         return Answer(tokens[:limit], seed, ending, tool=function.name)
     if 1 < length <= limit:
         tokens[-1] = _END_OF_TEXT
-    if stopped := _stop_early(tokens[:limit], order.stop, seed):
+    if stopped := _stop_early(tokens[:limit], request.stop, seed):
         return stopped
     return Answer(tokens[:limit], seed, "length" if length > limit else "stop")
 
 
-def _called(order: Order) -> Function | None:
+def _called(request: EmulatedRequest) -> Function | None:
     """Left to choose, it calls the first tool, unless it has just been given a tool's result."""
-    if not order.tools or not order.messages or order.tool_choice == "none":
+    if not request.tools or not request.messages or request.tool_choice == "none":
         return None
-    if isinstance(order.tool_choice, Tool):
-        name = order.tool_choice.function.name
-        named = (tool.function for tool in order.tools if tool.function.name == name)
-        return next(named, order.tool_choice.function)
-    answered = order.messages[-1].get("role") == "tool"
-    return None if answered and order.tool_choice != "required" else order.tools[0].function
+    if isinstance(request.tool_choice, Tool):
+        name = request.tool_choice.function.name
+        named = (tool.function for tool in request.tools if tool.function.name == name)
+        return next(named, request.tool_choice.function)
+    answered = request.messages[-1].get("role") == "tool"
+    return None if answered and request.tool_choice != "required" else request.tools[0].function
 
 
 def _arguments(function: Function, words: list[str]) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.json import encode
 
 from engines.emulator.options import VLLM_VERSION, Options
-from engines.emulator.orders import Order, PromptText, StreamOptions, token_id
 from engines.emulator.pacer import PendingChoice
+from engines.emulator.requests import EmulatedRequest, PromptText, StreamOptions, token_id
 from policies.requests import Acceptance
 
 DONE = b"data: [DONE]\n\n"
@@ -27,17 +27,22 @@ def event(fields: Fields) -> bytes:
 
 class ReplyWriter:
     def __init__(
-        self, options: Options, order: Order, prompts: list[PromptText], chat: bool, request_id: str
+        self,
+        options: Options,
+        request: EmulatedRequest,
+        prompts: list[PromptText],
+        chat: bool,
+        request_id: str,
     ) -> None:
-        self._options, self._order, self._prompts, self._chat = options, order, prompts, chat
-        kind = "chat.completion.chunk" if order.stream else "chat.completion"
+        self._options, self._request, self._prompts, self._chat = options, request, prompts, chat
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id or token_hex(8)}",
             "object": kind if chat else "text_completion",
             "created": int(time.time()),
             "model": options.names[0],
         }
-        asked = order.stream_options or StreamOptions()
+        asked = request.stream_options or StreamOptions()
         self._with_usage = bool(asked.include_usage)
         self._running_usage = self._with_usage and bool(asked.continuous_usage_stats)
         self._frames: dict[int, tuple[bytes, bytes]] = {}
@@ -76,7 +81,7 @@ class ReplyWriter:
         )
 
     def _open(self, choice: PendingChoice) -> bytes:
-        if not self._running_usage and not self._order.return_token_ids:
+        if not self._running_usage and not self._request.return_token_ids:
             # Every chunk but the last then differs only in its text, which saves encoding it.
             chunk = event(self._chunk(choice, _PLACEHOLDER, 0, 0))
             before, _, after = chunk.rpartition(encode(_PLACEHOLDER))
@@ -141,14 +146,14 @@ class ReplyWriter:
         return fields | {"routed_experts": None}
 
     def _token_ids(self, tokens: list[str]) -> list[int] | None:
-        if not self._order.return_token_ids:
+        if not self._request.return_token_ids:
             return None
         return [token_id(token.encode()) for token in tokens]
 
     def _prompt_ids(self, choice: PendingChoice) -> list[int] | None:
-        if not self._order.return_token_ids:
+        if not self._request.return_token_ids:
             return None
-        return self._prompts[choice.index // (self._order.n or 1)].token_ids
+        return self._prompts[choice.index // (self._request.n or 1)].token_ids
 
     def _usage_so_far(self, choice: PendingChoice, made: int) -> Fields:
         if not self._running_usage:

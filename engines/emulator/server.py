@@ -17,9 +17,9 @@ from engines.emulator.agent_replies import MessageWriter, ResponseWriter
 from engines.emulator.answers import compose
 from engines.emulator.metrics import MetricsPage
 from engines.emulator.options import VLLM_VERSION, Options
-from engines.emulator.orders import ApiRefusal, read_order, read_prompts
 from engines.emulator.pacer import Delivery, Pacer
 from engines.emulator.replies import DONE, ReplyWriter, event, models_page
+from engines.emulator.requests import ApiRefusal, read_prompts, read_request
 from engines.emulator.translations import from_messages, from_responses
 from engines.plugin import protocol
 from engines.simulator.live import LiveEngine, start_engine
@@ -82,8 +82,8 @@ class Emulator:
                 request_id = headers.get(b"x-request-id", b"").decode("latin-1")
                 await self._generate(path, request_id, receive, send)
             elif path == f"{_MESSAGES}/count_tokens":
-                order = read_order(await _read(receive), self.options, from_messages)
-                (prompt,) = read_prompts(order, chat=True, context=MAX_TOKENS)
+                request = read_request(await _read(receive), self.options, from_messages)
+                (prompt,) = read_prompts(request, chat=True, context=MAX_TOKENS)
                 await _respond(send, {"input_tokens": prompt.tokens})
             elif path == "/emulator":
                 await _respond(send, self._inject(await _read(receive)))
@@ -121,32 +121,32 @@ class Emulator:
 
     async def _generate(self, path: str, request_id: str, receive: Receive, send: Send) -> None:
         options = self.options
-        order = read_order(await _read(receive), options, _TRANSLATIONS.get(path))
-        prompts = read_prompts(order, path != _COMPLETIONS, options.context)
-        if options.setting.speculates and order.forbids_speculation:
+        request = read_request(await _read(receive), options, _TRANSLATIONS.get(path))
+        prompts = read_prompts(request, path != _COMPLETIONS, options.context)
+        if options.setting.speculates and request.forbids_speculation:
             refusal = ApiRefusal(_NOT_WITH_SPECULATION)
-            if not order.stream:
+            if not request.stream:
                 raise refusal
             await _respond(send, event(refusal.body) + DONE, kind=_EVENTS)
             return
         jobs = []
         for prompt in prompts:
-            for index in range(order.n or 1):
-                answer = compose(order, prompt, index, options.context)
+            for index in range(request.n or 1):
+                answer = compose(request, prompt, index, options.context)
                 sizes = prompt.tokens, len(answer.tokens)
-                jobs.append((Job(order.label, *sizes, prompt.prefixes, answer.seed), answer))
+                jobs.append((Job(request.label, *sizes, prompt.prefixes, answer.seed), answer))
         reply: Writer
         if path == _MESSAGES:
             reply = MessageWriter(options, prompts[0], request_id)
         elif path == _RESPONSES:
-            reply = ResponseWriter(options, order, prompts[0])
+            reply = ResponseWriter(options, request, prompts[0])
         else:
-            reply = ReplyWriter(options, order, prompts, path == _CHAT, request_id)
-        delivery = Delivery(bool(order.stream))
-        self._pacer.submit(delivery, jobs, protocol.hints(order.vllm_xargs))
+            reply = ReplyWriter(options, request, prompts, path == _CHAT, request_id)
+        delivery = Delivery(bool(request.stream))
+        self._pacer.submit(delivery, jobs, protocol.hints(request.vllm_xargs))
         watch = asyncio.create_task(_watch(delivery, receive))
         try:
-            await (_stream if order.stream else _answer)(delivery, reply, send)
+            await (_stream if request.stream else _answer)(delivery, reply, send)
         finally:
             watch.cancel()
             self._pacer.release(delivery)

@@ -293,12 +293,12 @@ def _check(scheduler: Any) -> None:
 
 def _graphs(scheduler: Any) -> Graphs:
     config, longest = scheduler.vllm_config, scheduler.num_spec_tokens
-    compilation, places = config.compilation_config, config.scheduler_config.max_num_seqs
+    compilation, slots = config.compilation_config, config.scheduler_config.max_num_seqs
     mode = compilation.cudagraph_mode
     ragged = getattr(config.speculative_config, "enable_adaptive_verification", False)
     if ragged or not mode or not mode.has_full_cudagraphs():
-        return Graphs(dict.fromkeys(draft_lengths(longest), places), max_tokens=0)
-    lookup = scheduler.dynamic_sd_lookup or [longest] * (places + 1)
+        return Graphs(dict.fromkeys(draft_lengths(longest), slots), max_tokens=0)
+    lookup = scheduler.dynamic_sd_lookup or [longest] * (slots + 1)
     widest = {length: batch for batch, length in enumerate(lookup) if batch}
     if len(widest) < 2 or longest not in widest:
         raise _StandAside(

@@ -10,7 +10,7 @@ from random import Random
 
 from engines.emulator.answers import compose
 from engines.emulator.options import Options
-from engines.emulator.orders import read_order, read_prompts
+from engines.emulator.requests import read_prompts, read_request
 from engines.wire.client import Client, Connection, EngineError, Unreachable
 from loadtests.replicas_rig import MODEL, Program, comes_true
 
@@ -59,9 +59,9 @@ def make_request(rng: Random, long_stream: bool) -> tuple[bytes, str]:
         "simulated": {"workload": workload, "output_tokens": length},
     }
     body = json.dumps(request).encode()
-    order = read_order(body, _OPTIONS)
-    (prompt,) = read_prompts(order, True, _OPTIONS.context)
-    return body, "".join(compose(order, prompt, 0, _OPTIONS.context).tokens)
+    asked = read_request(body, _OPTIONS)
+    (prompt,) = read_prompts(asked, True, _OPTIONS.context)
+    return body, "".join(compose(asked, prompt, 0, _OPTIONS.context).tokens)
 
 
 def judge(received: bytes, streamed: bool, expected: str) -> Ending:

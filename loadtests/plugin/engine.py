@@ -56,7 +56,7 @@ def copying_prompt(rng: Random) -> list[dict[str, Any]]:
     return [{"role": "user", "content": f"Repeat this code exactly.\n{source}"}]
 
 
-class Engine:
+class RealEngine:
     def __init__(self, http: httpx.AsyncClient, model: str) -> None:
         self._http, self._model = http, model
 
@@ -95,7 +95,7 @@ async def measure(url: str, key: str | None, flags: argparse.Namespace, due: set
         timeout=600,
         trust_env=False,
     ) as http:
-        engine = Engine(http, (await http.get("/v1/models")).json()["data"][0]["id"])
+        engine = RealEngine(http, (await http.get("/v1/models")).json()["data"][0]["id"])
         offered = [row["length"] for row in (await engine.control(length=None))["lengths"]]
         arms: list[Arm] = [None, *(flags.lengths or offered)]
         runs: Runs = defaultdict(lambda: defaultdict(list))

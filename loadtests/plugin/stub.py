@@ -37,7 +37,7 @@ def _model_config() -> Any:
 
 
 def engine_config(
-    is_async: bool, places: int = 8, longest: int = 7, plugin: bool = True, **speculative: Any
+    is_async: bool, slots: int = 8, longest: int = 7, plugin: bool = True, **speculative: Any
 ) -> Any:
     model = _model_config()
     config = configs.VllmConfig(
@@ -45,7 +45,7 @@ def engine_config(
         device_config=configs.DeviceConfig("cpu"),
         cache_config=configs.CacheConfig(block_size=_BLOCK, enable_prefix_caching=False),
         scheduler_config=configs.SchedulerConfig(
-            max_num_seqs=places,
+            max_num_seqs=slots,
             max_num_batched_tokens=8192,
             max_model_len=8192,
             is_encoder_decoder=False,

@@ -43,7 +43,7 @@ _ENOUGH = 0.5  # samples
 _FIRST_NOISE = 0.04  # of one sample's time, as a share of it
 _LEAST_NOISE = 0.02  # graph capture makes stairs, which the fit has not
 _LIKE = 1.5  # loads within this factor are alike
-_SLOW = log(1.15)  # an engine that takes so much longer than is known to be possible is ailing
+_SLOW = log(1.15)  # an engine that takes so much longer than is known to be possible is degraded
 
 
 def amounts(work: Work, load: float) -> Array:

@@ -104,7 +104,7 @@ class Comparer:
             return Comparison(1.0, 0.0, BaselineKind.PLAIN, "measured", "it is a plain engine")
         if not found or found.error > _MOST_ERROR:
             return None
-        # No step is quicker for drafting, so a plain engine that seems slower than that is ailing.
+        # No step is quicker for drafting, so a plain engine that seems slower is degraded.
         most = (stint.work.tokens_per_step or 1.0) * max(load / stint.work.load, 1.0)
         return replace(found, speedup=min(found.speedup, most))
 

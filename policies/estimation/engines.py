@@ -97,7 +97,7 @@ class Engine:
         return self.fitter.band.real_steps if self.fitter.band else None
 
     @property
-    def is_ailing(self) -> bool:
+    def is_degraded(self) -> bool:
         return self.watch.collapsed or self.fitter.slowdown.is_slow
 
     @property

@@ -218,7 +218,7 @@ class Meters:
         return meter if meter and engine and meter.identity == engine.identity else None
 
     def _of(self, setting: Setting, engines: list[Engine]) -> Iterable[Evidence]:
-        # One slow engine among several is ailing. If all are slow, so is their setting.
+        # One slow engine among several is degraded. If all are slow, so is their setting.
         engines = [each for each in engines if not each.warnings] or engines
         bands: dict[int, _Sums] = {}
         for engine in engines:

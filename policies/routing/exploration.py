@@ -89,6 +89,6 @@ def _longest_due(
 
 def _is_due(engine: Engine, kind: tuple[str, int], tick: int) -> bool:
     return (
-        tick - engine.routed_at > (_IDLE_WHILE_WARNED if engine.is_ailing else _IDLE)
+        tick - engine.routed_at > (_IDLE_WHILE_WARNED if engine.is_degraded else _IDLE)
         or tick - engine.tried_at.get(kind, 0) > _IDLE_FOR_KIND
     )

@@ -7,7 +7,7 @@ from loadtests import live_length
 from loadtests import live_length_cases as cases
 from policies.lengths.rule import LengthRule
 
-CASE = cases.Case("google/gemma-4-31B-it", "mtp", 4, size=0.1)
+CASE = cases.LiveCase("google/gemma-4-31B-it", "mtp", 4, size=0.1)
 
 
 def test_the_benchmark_tells_a_rule_that_is_stuck_from_the_real_one(monkeypatch):

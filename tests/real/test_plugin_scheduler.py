@@ -55,7 +55,7 @@ def test_the_length_follows_the_load_and_the_batch_keeps_one_shape(scenario):
     assert mode(drafted(runs["heavy"])[45:]) == 0
     assert runs["heavy"]["status"]["mode"] == "live"
     for step in runs["heavy"]["steps"][3:]:
-        assert len(step["verified"]) == 64  # the places added for capture take no request
+        assert len(step["verified"]) == 64  # the slots added for capture take no request
         assert len(set(step["verified"].values())) == 1
 
 

@@ -51,9 +51,9 @@ def with_graphs(config, max_tokens=512):
     return config
 
 
-def captured(is_async, places=8, longest=7):
+def captured(is_async, slots=8, longest=7):
     """Launched as `draftgate plugin` says to."""
-    plan = capture_plan(longest, places)
+    plan = capture_plan(longest, slots)
     total, active = map(int, plan.flags[1::2])
     config = engine_config(is_async, total, longest, **{SCHEDULE_KEY: plan.schedule})
     config.scheduler_config.max_num_active_seqs = active
@@ -209,10 +209,10 @@ def graphs():
     cudagraph_utils.current_platform = SimpleNamespace(get_global_graph_pool=lambda: None)
     results = {}
     for name, config in {
-        "8 places, longest 7": captured(True, 8, 7),
-        "64 places, longest 3": captured(True, 64, 3),
-        "64 places, longest 15": captured(True, 64, 15),
-        "default places, longest 7": captured(True, None, 7),
+        "8 slots, longest 7": captured(True, 8, 7),
+        "64 slots, longest 3": captured(True, 64, 3),
+        "64 slots, longest 15": captured(True, 64, 15),
+        "default slots, longest 7": captured(True, None, 7),
         "hand-written": with_graphs(
             engine_config(True, 64, **{SCHEDULE_KEY: [[1, 8, 7], [9, 32, 3], [33, 64, 1]]})
         ),

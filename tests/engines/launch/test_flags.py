@@ -77,7 +77,7 @@ def test_parallelism_is_not_added_to_the_users_own(launch, args, file):
 
 
 @pytest.mark.parametrize(
-    ("args", "file", "more", "places"),
+    ("args", "file", "more", "slots"),
     [
         ("-dp 4 --max-num-seqs 64", "", "", 256),
         ("--data_parallel_size=4", "", ", max_num_seqs: 64", 256),
@@ -88,8 +88,8 @@ def test_parallelism_is_not_added_to_the_users_own(launch, args, file):
         ("-dp 4", "", "", None),
     ],
 )
-def test_the_batch_limit_counts_every_rank_behind_the_port(launch, args, file, more, places):
-    assert launch(args, file, more).batch_limit == places
+def test_the_batch_limit_counts_every_rank_behind_the_port(launch, args, file, more, slots):
+    assert launch(args, file, more).batch_limit == slots
 
 
 def test_an_abbreviated_secret_is_hidden_too(launch):

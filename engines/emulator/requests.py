@@ -55,7 +55,7 @@ class Tool(msgspec.Struct):
     function: Function
 
 
-class Order(msgspec.Struct):
+class EmulatedRequest(msgspec.Struct):
     """The fields of a chat or completions request that make a difference here."""
 
     model: str | None = None
@@ -124,54 +124,54 @@ def token_id(text: bytes) -> int:
     return crc32(text) & 0x7FFF
 
 
-_decoder = msgspec.json.Decoder(Order, strict=False)
+_decoder = msgspec.json.Decoder(EmulatedRequest, strict=False)
 
 
-def read_order(
+def read_request(
     body: bytes, options: Options, translate: Callable[[Fields], Fields] | None = None
-) -> Order:
+) -> EmulatedRequest:
     try:
         if translate:
             fields = translate(msgspec.json.decode(body, type=Fields))
-            order = msgspec.convert(fields, Order, strict=False)
+            request = msgspec.convert(fields, EmulatedRequest, strict=False)
         else:
-            order = _decoder.decode(body)
+            request = _decoder.decode(body)
     except (ValueError, RecursionError) as error:
         field = str(error).partition("at `$.")[2].rstrip("`")
         raise _invalid(str(error), field) from None
-    if order.stream_options and not order.stream:
+    if request.stream_options and not request.stream:
         message = "Stream options can only be defined when `stream=True`."
         raise ApiRefusal(f"{message} (parameter=stream_options)", "stream_options")
-    if order.model and order.model not in options.names:
+    if request.model and request.model not in options.names:
         aliases = ", ".join(options.names)
-        message = f"The model `{order.model}` does not exist. Valid aliases: {aliases}."
+        message = f"The model `{request.model}` does not exist. Valid aliases: {aliases}."
         raise ApiRefusal(message, "model", 404, "NotFoundError")
-    if (value := order.temperature or 0) < 0:
+    if (value := request.temperature or 0) < 0:
         raise _out_of_range(f"temperature must be non-negative, got {value}.", "temperature", value)
-    if order.limit and order.limit > options.context:
+    if request.limit and request.limit > options.context:
         message = (
-            f"max_tokens={order.limit} cannot be greater than max_model_len={options.context}. "
+            f"max_tokens={request.limit} cannot be greater than max_model_len={options.context}. "
             "Please request fewer output tokens."
         )
-        raise _out_of_range(message, "max_tokens", order.limit)
-    return order
+        raise _out_of_range(message, "max_tokens", request.limit)
+    return request
 
 
-def read_prompts(order: Order, chat: bool, context: int) -> list[PromptText]:
+def read_prompts(request: EmulatedRequest, chat: bool, context: int) -> list[PromptText]:
     """One prompt, or several where a completions request lists them."""
     encode = msgspec.json.encode
-    if not (order.messages if chat else order.prompt):
+    if not (request.messages if chat else request.prompt):
         raise _invalid("Field required", "messages" if chat else "prompt")
     if chat:
-        tools = [encode(order.tools)] if order.tools else []
-        prompts = [_join([*tools, *map(encode, order.messages or ())], order.cache_salt)]
+        tools = [encode(request.tools)] if request.tools else []
+        prompts = [_join([*tools, *map(encode, request.messages or ())], request.cache_salt)]
     else:
-        given = order.prompt
+        given = request.prompt
         several = isinstance(given, list) and not isinstance(given[0], int)
         listed = given if isinstance(given, list) and several else [given]
-        prompts = [_join([_prompt_text(each)], order.cache_salt) for each in listed]
+        prompts = [_join([_prompt_text(each)], request.cache_salt) for each in listed]
     for prompt in prompts:
-        _require_room(prompt.tokens, order.limit or 0, context)
+        _require_room(prompt.tokens, request.limit or 0, context)
     return prompts
 
 
