@@ -94,7 +94,8 @@ DURATION = Histogram("duration")
 FIRST_TOKEN = Histogram("first_token_time")
 TOKEN_TIME = Histogram("token_time")
 QUEUE_TIME = Histogram("queue_time")
-ANSWER_KEYS = ("output_tokens", DURATION.sum, FIRST_TOKEN.sum)
+WAITED = "waited"  # seconds of `FIRST_TOKEN` that are known to have been spent in queues
+ANSWER_KEYS = ("output_tokens", DURATION.sum, FIRST_TOKEN.sum, WAITED)
 
 
 _LONG = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -157,6 +158,7 @@ class Tally:
             _add_tokens(row, outcome)
             if (seconds := first_token_time(call)) is not None:
                 self._first_token.add(row, seconds)
+                row[WAITED] += min(call.queued + (outcome.queue_time or 0.0), seconds)
             decoded = outcome.output_tokens / request.sequences - 1
             if outcome.decode_time and decoded >= 1:
                 self._token_time.add(row, outcome.decode_time / decoded)
@@ -226,7 +228,9 @@ def requests(row: Mapping[str, float]) -> float:
 
 
 def answers_of(row: Mapping[str, float]) -> Answers:
-    return Answers(*(row.get(key, 0.0) for key in ANSWER_KEYS))
+    """A queue takes no capacity, so its time is left out."""
+    tokens, whole, first, waited = (row.get(key, 0.0) for key in ANSWER_KEYS)
+    return Answers(tokens, max(whole - waited, 0.0), max(first - waited, 0.0))
 
 
 def growth(before: Rows, after: Rows) -> Rows:

@@ -124,7 +124,7 @@ class Answers:
     """Sums over one workload's requests."""
 
     tokens: float
-    seconds: float  # from arrival to the last token
+    seconds: float  # to the last token, without time in queues
     first_token_seconds: float
 
 

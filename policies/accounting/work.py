@@ -109,6 +109,10 @@ class Work:
         return min(self.steps, self.sequence_steps, self.decode_seconds, self.seconds) > 0
 
     @property
+    def is_queued(self) -> bool:
+        return self.queue_seconds >= _QUEUED * self.seconds
+
+    @property
     def tokens_per_step(self) -> float | None:
         """For one sequence. Steps without a draft count too, which matters for n-gram."""
         if not self.sequence_steps:
@@ -147,7 +151,7 @@ class Work:
     def request_seconds(self) -> float:
         """The time that requests spent on the engine, less their wait for a place in its batch."""
         seconds = self.decode_seconds + self.first_token_seconds
-        if self.queue_seconds >= _QUEUED * self.seconds:
+        if self.is_queued:
             return min(seconds, max(self.running_seconds, self.decode_seconds))
         return seconds
 

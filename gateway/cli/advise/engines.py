@@ -1,13 +1,14 @@
 """Advice on draft lengths, from engines' /metrics alone."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 from gateway.cli.observing.engines import Observed
 from gateway.cli.observing.options import Look
 from gateway.errors import UsageError
 from gateway.tuning.replies import Change, joined, reply
-from policies.accounting.work import Work
+from policies.accounting.work import Work, summed
 from policies.planning.counters import advise_length
 from policies.settings import INFERRED, Setting
 
@@ -39,6 +40,14 @@ def _works(engines: Sequence[Observed]) -> list[Work]:
     return [work for each in engines for work in each.works.values()]
 
 
+def _engines_lacking(engines: Sequence[Observed]) -> int:
+    """That would give every waiting request a place, if these nearly always had a queue."""
+    whole = summed(_works(engines))
+    if not (whole.is_queued and whole.running_seconds):
+        return 0
+    return ceil(len(engines) * whole.waiting_seconds / whole.running_seconds)
+
+
 def _answer(
     model: str, setting: Setting, engines: Sequence[Observed], works: dict[Setting, list[Work]]
 ) -> dict[str, Any]:
@@ -50,7 +59,11 @@ def _answer(
     idle = ["They were idle, so this rests on all that they did since they started."]
     unnamed = sum(each.method == INFERRED for each in works) > 1 and setting.method == INFERRED
     alike = ["All lengths are taken to be of one drafter. If not, give --engine METHOD=URL."]
+    lacking = _engines_lacking(engines)
+    short = f"They are short of capacity, by about {lacking} engine{'s' * (lacking > 1)}. "
     return answer | {
+        "summary": short * bool(lacking) + answer["summary"],
+        "engines_lacking": lacking,
         "reasons": [
             f"{setting.label} runs on {names}{' and others' * (len(engines) > 5)}.",
             *idle * all(each.since_start for each in engines),

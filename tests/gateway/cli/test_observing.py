@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import subprocess
+from functools import partial
 
 import httpx
 import pytest
@@ -77,6 +78,19 @@ async def test_status_and_advice_come_from_the_engines_metrics(fleet):
         f'"num_speculative_tokens": {advice["pool"][0]["num_speculative_tokens"]}'
         in advice["change"]
     )
+
+
+async def test_engines_with_a_standing_queue_are_short_of_capacity(stack):
+    engine = await stack.enter_async_context(emulate(Options(DENSE, mtp(2), batch_limit=2)))
+    http = await stack.enter_async_context(httpx.AsyncClient(verify=False, trust_env=False))
+    body = chat(model=DENSE, simulated={"output_tokens": 4000})
+    ask = partial(http.post, engine.url + CHAT, json=body, timeout=None)
+    async with background(*[ask] * 7):
+        await until(
+            lambda: (len(engine.simulated.running), len(engine.simulated.waiting)) == (2, 5)
+        )
+        advice = await run("advise", "--engine", engine.url, "--seconds", 0.2)
+    assert advice["summary"].startswith("They are short of capacity, by about 3 engines.")
 
 
 async def test_an_idle_plain_engine_is_a_baseline_and_each_setting_gets_a_paragraph(stack, fleet):

@@ -12,9 +12,10 @@ from typer.testing import CliRunner
 from gateway.cli import build_app
 from gateway.config import load_config
 from gateway.errors import UsageError
+from gateway.monitoring.counts import WAITED
 from gateway.monitoring.savings import archive
 from gateway.monitoring.savings import service as savings
-from gateway.monitoring.savings.archive import LEDGER, Archive, SettingChange
+from gateway.monitoring.savings.archive import ANSWERS, LEDGER, Archive, Past, SettingChange
 from gateway.monitoring.savings.redis_history import RedisHistory
 from gateway.monitoring.savings.reports import report
 from gateway.monitoring.savings.stores import DAY, Additions, FileStore
@@ -74,6 +75,15 @@ async def test_the_report_gives_the_saving_for_each_workload_with_its_changes(ju
     assert "<script" not in page and "money saved" not in page
     with pytest.raises(UsageError, match="--gpu-hour-price"):
         await run_report(gateway, "--gpu-hour-price", "nan")
+
+
+def test_time_in_queues_does_not_count_against_a_workloads_speedup():
+    quick = {"output_tokens": 100, "duration sum": 2.0, "first_token_time sum": 0.2}
+    queued = quick | {"duration sum": 12.0, "first_token_time sum": 10.2, WAITED: 10.0}
+    rows = {(1, "m", ANSWERS, "code"): quick, (1, "m", ANSWERS, "chat"): queued}
+    rows[1, "m", LEDGER, "mtp-2"] = {"used": 4.0, "plain": 8.0, "tokens": 200}
+    (model,) = report(Past(rows, []), 1, None, DAY)["models"]
+    assert [each["speedup"]["value"] for each in model["workloads"]] == pytest.approx([2, 2])
 
 
 async def test_history_and_the_baseline_outlast_a_restart_and_a_change_is_noted(
