@@ -11,6 +11,7 @@ import socket
 import sys
 from typing import Any
 
+import msgspec
 import uvloop
 
 from gateway.app import App
@@ -18,6 +19,7 @@ from gateway.cluster.workers.channel import INTERVAL, Channel, LeadUpdate, Worke
 from gateway.cluster.workers.tunnel import Tunnel
 from gateway.errors import UsageError
 from gateway.monitoring.logs import log_to_stderr
+from gateway.monitoring.recent import Search
 from gateway.monitoring.workers import FOLDER_VARIABLE
 from gateway.server import HttpServer, bind
 from gateway.service import Gateway
@@ -93,7 +95,7 @@ class Follower:
 
     async def _answer(self, topic: str, details: Any) -> Any:
         if topic == "requests":
-            return self._gateway.monitoring.recent.find(details)
+            return self._gateway.monitoring.recent.find(msgspec.convert(details, Search))
         self._report()
         await self._gateway.monitoring.flush()
         return None

@@ -66,8 +66,10 @@ def _model(model: Json, priced: bool) -> Iterator[Block]:
         shares = sorted(model["baselines"].items(), key=lambda each: -each[1])
         said = [f"{BASELINES[key]} ({share:.0%})" for key, share in shares if share >= 0.005]
         yield Text(f"Compared with: {'; '.join(said)}.")
-    if model["speedup"]["basis"] == "estimated" and not model["holdout"]:
-        yield Text("This is an estimate. A holdout would make it a measurement.", "aside")
+    if model["speedup"]["basis"] == "estimated":
+        waiting = "It will be a measurement once the holdout has met the load of 90% of the hours."
+        cure = waiting if model["holdout"] else "A holdout would make it a measurement."
+        yield Text(f"This is an estimate. {cure}", "aside")
     if (left := model["gpu_hours_unpriced"]) > _WORTH_SAYING * model["gpu_hours_used"]:
         words = f"{_number(left)} of its {_number(model['gpu_hours_used'])} GPU-hours had nothing"
         yield Text(f"{words} to be compared with. No saving is claimed for them.", "notice")

@@ -83,7 +83,7 @@ function row(request, open = null) {
       h("span.quiet", clock(time)),
       h("code", id),
       h("span", workload ? [swatch(colour), workload] : "–"),
-      h("b", { title: engine }, `→ ${engine ?? "none"}`),
+      h("b", { title: engine }, h("bdi", `→ ${engine ?? "none"}`)),
       h("span", badge(result.replace("_", " "), TONES[result])),
       h("span.took", seconds(outcome?.duration)),
       h(`span.${failure ? TONES[result] : "quiet"}`, failure || why(request)),

@@ -88,7 +88,7 @@ function ribbon(source, target, share) {
 function node({ name, aside, colour, share, top }) {
   const style = { top: `${top}px`, height: `${Math.max(share * FLOW, 1)}px`, "border-color": colour };
   const details = [percent(share), aside].filter(Boolean).join(" · ");
-  return h("div.node", { style, title: name }, h("b", name), h("span.quiet", details));
+  return h("div.node", { style, title: name }, h("b", h("bdi", name)), h("span.quiet", details));
 }
 
 export function weightsView({ engines, workloads }, history) {
