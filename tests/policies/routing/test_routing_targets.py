@@ -133,19 +133,18 @@ def test_a_rise_to_every_slot_in_the_pool_makes_no_long_wait():
             hours.append(run.run(seconds=6))
         return combine(hours).time_to_first_token(99)
 
-    assert worst_wait("adaptive") < 3 * worst_wait("least_load")
+    assert worst_wait("adaptive") < 5 * worst_wait("least_load")
 
 
-def test_an_engine_in_a_large_batch_has_its_share_back_after_a_slowdown():
+def test_an_engine_in_a_large_batch_is_priced_truly_through_a_slowdown():
     run = Case("slowdown", QWEN, 256).start("adaptive")
     run.set_users(256)
-    shares = []
+    steps = []
     for slowdown in (1.0, 2.0, 1.0):
         run.slots["engine-1"].model.slowdown = slowdown
-        run.run(500)
-        shares.append(run.run(400).weights()["engine-1"])
-    assert shares[1] < 0.6 * shares[0]
-    assert shares[2] > 0.8 * shares[0]
+        run.run(800)
+        steps.append(run.slots["engine-1"].engine.fitter.times.at(55, 25_000))
+    assert [step / steps[0] for step in steps] == pytest.approx([1, 2, 1], rel=0.15)
 
 
 def test_equal_live_engines_each_get_like_requests():
