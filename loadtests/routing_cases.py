@@ -47,6 +47,7 @@ class Case:
     seed: int = 0
     prompts: tuple[Path, ...] = ()  # built-in sizes if there are none
     trace: Path | None = None
+    stretch: int = 1  # times as long, for a start or a fault
 
     @property
     def name(self) -> str:
@@ -93,7 +94,7 @@ def steady(run: Simulation, case: Case) -> RunStats:
 
 def cold_start(run: Simulation, case: Case, requests: int = SETTLE) -> RunStats:
     run.set_users(case.load)
-    return run.run(requests)
+    return run.run(requests * case.stretch)
 
 
 def fault(figure: str, value: float, run: Simulation, case: Case) -> RunStats:
@@ -102,7 +103,7 @@ def fault(figure: str, value: float, run: Simulation, case: Case) -> RunStats:
     stats = []
     for each in (value, 1.0):
         setattr(run.slots["engine-1"].model, figure, each)
-        stats.append(run.run(SETTLE))
+        stats.append(run.run(SETTLE * case.stretch))
     return combine(stats)
 
 
@@ -172,6 +173,7 @@ class Scenario:
     options: dict[str, Any] = field(default_factory=dict)  # of the `Simulation`
 
 
+_STRETCH = "make each start and each fault last N times as long"
 _BARE = {"source": Source.TIMINGS, "declared": False}
 _NOISY = {"assumptions": replace(DEFAULT, timing_noise=0.3)}  # as engines that share a CPU
 SCENARIOS = {
@@ -210,6 +212,7 @@ def parse_options(parser: argparse.ArgumentParser, targets: Iterable[str]) -> ar
     add("--targets", nargs="+", choices=known, default=list(targets))
     add("--users", nargs="+", type=int, help="in place of each steady scenario's own loads")
     add("--seeds", type=int, choices=range(1, 101), default=1, metavar="N")
+    add("--stretch", type=int, choices=range(1, 101), default=1, metavar="N", help=_STRETCH)
     add("--jobs", type=int, help="processes; by default one for each core")
     add("--json", type=Path, help="write every case here")
     options = parser.parse_args()
@@ -230,7 +233,7 @@ def chosen(options: argparse.Namespace) -> Iterator[Case]:
         if name not in ("trace", "day"):
             loads = options.users or loads
         for trace, load, seed in product(traces, loads, range(options.seeds)):
-            yield Case(name, target, load, seed, tuple(options.prompts), trace)
+            yield Case(name, target, load, seed, tuple(options.prompts), trace, options.stretch)
 
 
 def measure(work: Callable[[Case], T], options: argparse.Namespace) -> dict[Case, list[T]]:
