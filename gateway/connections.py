@@ -136,6 +136,23 @@ def add_headers(send: Send, headers: list[tuple[bytes, bytes]]) -> None:
     cycle.default_headers = cycle.default_headers + headers
 
 
+class ChunkWriter:
+    """What uvicorn's `send` does with a piece of a stream, for a callback that cannot wait."""
+
+    def __init__(self, send: Send) -> None:
+        self._cycle = cast(RequestResponseCycle, cast(MethodType, send).__self__)
+
+    def has_room(self) -> bool:
+        cycle = self._cycle
+        return not (cycle.flow.write_paused or cycle.transport.is_closing())
+
+    def write(self, data: bytes) -> None:
+        cycle = self._cycle
+        cycle.transport.write(
+            b"%x\r\n%b\r\n" % (len(data), data) if cycle.chunked_encoding else data
+        )
+
+
 class ClientConnection(HttpToolsProtocol):
     """uvicorn's protocol, with limits on headers, on silence and on its share of the loop.
 

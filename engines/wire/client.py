@@ -11,6 +11,7 @@ import socket
 import ssl
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -84,6 +85,7 @@ class Connection(asyncio.Protocol):
         self._head = self._buffered = 0  # bytes
         self._reusable = False
         self._waiter: asyncio.Future[None] | None = None
+        self._take: Callable[[bytes], bool] | None = None
 
     async def exchange(self, head: bytes, body: tuple[bytes, ...]) -> None:
         """Send a request and wait for the head of its reply."""
@@ -94,12 +96,16 @@ class Connection(asyncio.Protocol):
         while not self.status:
             await self._arrival()
 
-    async def read(self) -> bytes:
-        """All of the body that has arrived, waiting if there is none. Empty at its end."""
+    async def read(self, take: Callable[[bytes], bool] | None = None) -> bytes:
+        """All of the body that has arrived, waiting if there is none. Empty at its end.
+
+        During the wait, `take` is offered each piece but the last. One that it takes ends no wait.
+        """
         pieces = self._pieces
         while not pieces:
             if self.complete:
                 return b""
+            self._take = take
             await self._arrival()
         data = b"".join(pieces)
         pieces.clear()
@@ -146,7 +152,7 @@ class Connection(asyncio.Protocol):
         return self._waiter
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter, self._waiter, self._take = self._waiter, None, None
         if waiter is not None and not waiter.cancelled():
             waiter.set_result(None)
 
@@ -171,6 +177,13 @@ class Connection(asyncio.Protocol):
             return
         try:
             self._parser.feed_data(data)
+            may_offer = self._buffered <= MAX_BUFFER and not self.complete
+            if may_offer and self._take and self._take(b"".join(self._pieces)):
+                self._pieces.clear()
+                self._buffered = 0
+                return
+        except EngineError as error:
+            self.abort(str(error))
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.abort("its reply is not valid HTTP")
         if not self.status:

@@ -20,6 +20,7 @@ from engines.wire.dialects import CHAT, COMPLETIONS
 from engines.wire.feedback import decode
 from engines.wire.lengths import LengthStatus, parse_length
 from engines.wire.metrics import Counters, parse_counters
+from engines.wire.streams import has_output
 from engines.wire.verdicts import Verdict, judge_reply
 from policies.requests import Scrape
 
@@ -60,18 +61,19 @@ class Monitor:
         self.counters: Counters | None = None  # the last that were read
         self.length: LengthStatus | None = None  # None without draftgate's plugin
         self.scraped_at: float | None = time.monotonic()  # when asked; None if a later try failed
+        self.well_at = 0.0  # when /health was last asked and answered 200
         self.looked = asyncio.Event()  # the first probe has ended
         self.interval = 1.0  # seconds
         self.stall_timeout = 30.0  # seconds
         # Kept by whoever sends requests:
         self.output = 0  # grows whenever output arrives from this run
-        self.listening = True  # streams need look for output only once between two probes
         self.sent = 0  # grows with each request
         self.prompts: dict[object, int] = {}  # tokens in the prompt of each open request
         self.streams = 0  # those of them whose reply is a stream
         self._client = client
         self._on_change, self._on_restart, self._on_scrape = on_change, on_restart, on_scrape
         self._wake = asyncio.Event()
+        self._listening = True  # for output in streams; once between two probes is enough
         self._timeouts = 0
         self._gone = False  # its port was closed since it last answered
         self._listed_at = 0.0
@@ -95,6 +97,11 @@ class Monitor:
             for task in (self._canary, self._scrape):
                 if task:
                     task.cancel()
+
+    def hear(self, events: bytes) -> None:
+        """Take note of a stream's events. A heartbeat is no sign of life."""
+        if self._listening and has_output(events):
+            self.output, self._listening = self.output + 1, False
 
     def look_now(self, at_models: bool = False) -> None:
         self._wake.set()
@@ -121,12 +128,13 @@ class Monitor:
         self._set(str(error))
 
     async def probe(self) -> None:
-        timeout = min(PROBE_TIMEOUT, self.stall_timeout)
+        timeout, asked = min(PROBE_TIMEOUT, self.stall_timeout), time.monotonic()
         try:
             status = (await self._client.fetch("/health", timeout=timeout)).status
             if status != 200:
                 self._set(f"/health answered {status}", wedged=status >= 500)
             else:
+                self.well_at = asked
                 await self._await_counters()
                 if self.problem or time.monotonic() - self._listed_at > MODELS_INTERVAL:
                     await self._list_models(timeout)
@@ -196,7 +204,7 @@ class Monitor:
         now, progress = time.monotonic(), self._signs_of_life()
         owing = bool(self.prompts) or self.sent != self._sent_before
         moved, self._progress, self._sent_before = progress != self._progress, progress, self.sent
-        self.listening = True
+        self._listening = True
         if self._canary and self._canary.done():
             self._canary = None
         if moved:

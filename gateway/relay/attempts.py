@@ -17,6 +17,7 @@ from engines.wire.verdicts import (
     judge_reply,
     refused_under_speculation,
 )
+from gateway.connections import ChunkWriter
 from gateway.errors import ApiError
 from gateway.pool.fleet import Fleet
 from gateway.pool.upstreams import Upstream
@@ -151,14 +152,24 @@ class Attempt:
     async def _pump(self, reply: Connection, stream: EventStream, events: bytes) -> None:
         """The token path."""
         send, monitor = self._call.send, self._upstream.monitor
+        client = ChunkWriter(send)
+
+        def pass_on(data: bytes) -> bool:
+            """Spares a chunk the waking of this task, unless the client has to be waited for."""
+            if not client.has_room():
+                return False
+            if events := stream.feed(data):
+                monitor.hear(events)
+                client.write(events)
+            return True
+
         try:
             while not reply.exhausted:
                 if events:
-                    if monitor.listening and has_output(events):  # a heartbeat is no sign of life
-                        monitor.output, monitor.listening = monitor.output + 1, False
+                    monitor.hear(events)
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                     events = b""
-                events = stream.feed(await reply.read())
+                events = stream.feed(await reply.read(pass_on))
         except EngineError:
             if not stream.ended and not stream.error:
                 raise

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from starlette.types import Receive, Scope, Send
 
 from engines.wire.dialects import RESPONSES, STORED, Dialect
+from engines.wire.health import PROBE_TIMEOUT
 from engines.wire.verdicts import Verdict
 from gateway.access import Access, Key
 from gateway.connections import ARRIVED, LOST
@@ -26,7 +27,7 @@ from policies.admission.quotas import Refusal
 
 log = logging.getLogger("draftgate")
 
-_PROBE_WAIT = 0.25  # seconds for a probe to show that a failing engine is down
+_PROBE_WAIT = 0.25  # seconds between looks at whether a probe has found a failing engine down
 
 
 class Relay:
@@ -147,8 +148,15 @@ class Relay:
             return True
         last.upstream.pardon()  # so many requests fail everywhere that this is likely another
         # A dying engine fails all of its requests at once. Moving those adds no load.
-        await asyncio.sleep(_PROBE_WAIT)
-        return last.upstream.retired or last.upstream.problem is not None
+        upstream, failed_at = last.upstream, time.monotonic()
+        upstream.monitor.look_now()
+        while time.monotonic() < failed_at + PROBE_TIMEOUT:
+            await asyncio.sleep(_PROBE_WAIT)
+            if upstream.retired or upstream.problem is not None:
+                return True
+            if upstream.monitor.well_at >= failed_at:
+                break
+        return False
 
 
 def _over_quota(key: Key, refusal: Refusal) -> ApiError:

@@ -311,7 +311,7 @@ async def test_a_request_that_fails_alike_everywhere_costs_no_engine_its_traffic
 
 async def test_nor_does_a_flood_of_them_that_uses_up_the_retries(engine, serve, monkeypatch):
     monkeypatch.setattr(breakers, "RETRY_RESERVE", 1)
-    monkeypatch.setattr(lifecycle, "_PROBE_WAIT", 0)
+    monkeypatch.setattr(lifecycle, "_PROBE_WAIT", 0.001)
     gateway = await serve(*[await engine(answer(error(500), 500)) for _ in range(2)])
     assert {(await gateway.chat()).status_code for _ in range(6 * TRIP_AFTER)} == {500}
     assert (await statuses(gateway), await warnings(gateway)) == ({"up"}, [])
