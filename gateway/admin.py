@@ -15,7 +15,7 @@ from engines.wire.client import EngineError
 from engines.wire.lengths import PinRefused
 from gateway.errors import ApiError
 from gateway.monitoring.history import WINDOWS
-from gateway.monitoring.recent import RUNNING, Search
+from gateway.monitoring.recent import ENDED, RUNNING, Search
 from gateway.monitoring.savings.reports import MAX_PRICE
 from gateway.monitoring.savings.stores import DAYS
 from gateway.pool.upstreams import Upstream
@@ -28,7 +28,7 @@ from policies.requests import MAX_DRAFT_LENGTH, UNCLASSIFIED
 from policies.settings import Setting
 
 VERSION = version("draftgate")
-_RESULTS = (*Result, RUNNING)
+_RESULTS = (*Result, RUNNING, ENDED)
 
 
 def admin_routes(gateway: Gateway) -> APIRouter:

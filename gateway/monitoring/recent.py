@@ -14,6 +14,7 @@ from gateway.relay.dispatch import Ticket
 from policies.routing.router import EXPLAINED, Router
 
 RUNNING = "running"  # in place of a result
+ENDED = "ended"  # a search for any other
 
 _OUTCOME = (
     *("status", "error", "attempts", "duration", "queue_time", "first_token_time"),
@@ -48,6 +49,9 @@ class RecentRequests:
     def find(self, search: Search) -> list[tuple[float, dict[str, Any]]]:
         """Newest first: when each began, to merge lists by, and its account."""
         found = self._all()
+        if search.result == ENDED:
+            found = (each for each in found if each.result != RUNNING)
+            search = msgspec.structs.replace(search, result=None)
         for name in ("id", "key", "model", "result"):
             if (wanted := getattr(search, name)) is not None:
                 found = iter([each for each in found if getattr(each, name) == wanted])

@@ -167,6 +167,8 @@ async def test_requests_are_filtered_and_show_what_happened_beside_the_predictio
         ({"key": "one", "result": "ok"}, ["r1"]),
         ({"model": chat()["model"], "limit": 1}, ["r2"]),
         ({"key": "nobody"}, []),
+        ({"result": "ended", "limit": 2}, ["r3", "r2"]),
+        ({"result": "running"}, []),
     ):
         assert [each["id"] for each in (await get(**params))["requests"]] == ids
     pinned, refused = await get("/r2"), await get("/r3")

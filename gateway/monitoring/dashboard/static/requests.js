@@ -33,7 +33,7 @@ export function drawRequests(route, requests, overview) {
   if (still) return;
   if (route !== drawn) update($("request-list"));
   drawn = route;
-  const none = route.includes("&") ? "No recent request matches" : "No requests yet";
+  const none = /&(?!result=ended)/.test(route) ? "No recent request matches" : "No requests yet";
   update($("request-list"), requests.length ? requests.map((request) => row(request)) : nothing(none));
 }
 
