@@ -37,7 +37,7 @@ _FILLING = 0.25  # of a replay
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class Throughputs:
     goodput: float  # of the interactive requests
     total: float  # prompt and output tokens a second
     output: float
@@ -66,7 +66,7 @@ class Tenants(Simulation):
             self.router.rooms.configure([slo])
             self.every(POLL, self._advance)
 
-    def overload(self, trace: Trace, rate_scale: float) -> Served:
+    def overload(self, trace: Trace, rate_scale: float) -> Throughputs:
         """Tokens are counted once the engines have filled, and until requests stop arriving."""
         seconds, counts = trace.seconds / rate_scale, list[tuple[int, int]]()
 
@@ -78,7 +78,7 @@ class Tenants(Simulation):
         self.after(seconds, count)
         self.replay(trace, rate_scale)
         output, prompts = ((b - a) / (1 - _FILLING) / seconds for a, b in zip(*counts, strict=True))
-        return Served(self.met / self.sent, output + prompts, output)
+        return Throughputs(self.met / self.sent, output + prompts, output)
 
     def _submit(self, request: Request, job: Job, session: Session, returns: bool) -> None:
         priority = self._coin.choice((INTERACTIVE, BATCH))

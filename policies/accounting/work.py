@@ -149,7 +149,7 @@ class Work:
 
     @property
     def request_seconds(self) -> float:
-        """The time that requests spent on the engine, less their wait for a place in its batch."""
+        """The time that requests spent on the engine, less their wait for a slot in its batch."""
         seconds = self.decode_seconds + self.first_token_seconds
         if self.is_queued:
             return min(seconds, max(self.running_seconds, self.decode_seconds))

@@ -41,7 +41,7 @@ def _works(engines: Sequence[Observed]) -> list[Work]:
 
 
 def _engines_lacking(engines: Sequence[Observed]) -> int:
-    """That would give every waiting request a place, if these nearly always had a queue."""
+    """That would give every waiting request a slot, if these nearly always had a queue."""
     whole = summed(_works(engines))
     if not (whole.is_queued and whole.running_seconds):
         return 0
