@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import count
 
 import httpx
@@ -124,6 +125,9 @@ class Kubelet:
         }
 
     async def _report(self, name, **status):
+        now = {"lastTransitionTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"}  # minReadySeconds
+        if "conditions" in status:
+            status["conditions"] = [each | now for each in status["conditions"]]
         await self._send("PATCH", f"{name}/status", json={"status": status}, headers=_STRATEGIC)
 
     async def _send(self, method, path, **options):
