@@ -67,7 +67,7 @@ def _status(state: Json) -> Iterator[str]:
         "Pools": [
             f"{each['name']}: {each['waiting']}" for each in state["pools"] if each["waiting"]
         ],
-        "Engines": list(map(_target, state["targets"])),
+        "Engines": [line for each in state["targets"] for line in _target(each)],
         "Proposals": [line for each in state["proposals"] for line in _proposal(each)],
         "History": list(_history(state)),
     }
@@ -76,9 +76,11 @@ def _status(state: Json) -> Iterator[str]:
             yield from ["", title, *(f"  {line}" for line in lines)]
 
 
-def _target(target: Json) -> str:
+def _target(target: Json) -> Iterator[str]:
     runs = target["difference"] or f"{target['name']} runs {target['setting']}, as written"
-    return runs + (f". It is left alone: {target['obstacle']}" if target["obstacle"] else "")
+    yield runs + (f". It is left alone: {target['obstacle']}" if target["obstacle"] else "")
+    if target["difference"]:
+        yield f"  speculative: {json.dumps(target['speculative'])}"
 
 
 def _proposal(proposal: Json) -> Iterator[str]:

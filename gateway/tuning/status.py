@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,6 +14,7 @@ from gateway.tuning.controls.board import Board, OpenProposal
 from gateway.tuning.journal import MAX_DECISIONS, TimedDecision
 from gateway.tuning.pools import Pool
 from gateway.tuning.targets import TuningTarget
+from policies.planning.lengths import name_among
 from policies.settings import Setting
 
 Json = dict[str, Any]
@@ -23,6 +24,11 @@ _ORDERS = 50  # the latest
 
 def date(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
+
+
+def full_name(setting: Setting, other: Setting) -> str:
+    """Two settings may share a label, and a person must see what the change between them is."""
+    return name_among(setting, (setting, other, replace(setting, options=Setting().options)))
 
 
 def hold(board: Board, tuning: TuningConfig) -> str | None:
@@ -51,8 +57,8 @@ def difference(target: TuningTarget) -> str | None:
     kept = target.setting == target.setting_after(target.history)
     cause = "which the tuner kept" if kept else "in a trial"
     return (
-        f"{target.name} runs {target.setting.label}, {cause}, "
-        f"though {target.source} says {target.declared.label}"
+        f"{target.name} runs {full_name(target.setting, target.declared)}, {cause}, "
+        f"though {target.source} says {full_name(target.declared, target.setting)}"
     )
 
 
@@ -100,7 +106,8 @@ class Status:
         held = hold(board, self.tuning)
         if running := board.running:
             own = any(target.name == running.target for target in pool.targets)
-            return held or (tuner.waiting if own else f"waiting for the trial on {running.target}")
+            verdict = tuner.waiting if tuner.trial else None  # or else another replica runs it
+            return held or (verdict if own else f"waiting for the trial on {running.target}")
         if board.paused or board.problem:
             return held if board.paused else f"no trial starts while {board.problem}"
         if not pool.targets:
@@ -110,8 +117,8 @@ class Status:
             return "; ".join(f"{name}: {why}" for name, why in list(reasons.items())[:5])
         for proposal in filter(None, map(board.proposal, pool.targets)):
             if not proposal.is_patch and not board.answer(proposal):
-                trial = f"{proposal.decision.after.label} on {proposal.decision.engine}"
-                return f"waiting for approval to try {trial}"
+                name = full_name(proposal.decision.after, proposal.decision.before)
+                return f"waiting for approval to try {name} on {proposal.decision.engine}"
         if held or tuner.waiting:
             return held or tuner.waiting
         rests_until = (tuner.memory.rested_from or 0) + self.tuning.cooldown
@@ -124,6 +131,7 @@ class Status:
             "name": target.name,
             "kind": "deployment" if target.is_deployment else "process",
             "setting": target.setting.label,
+            "speculative": target.setting.to_config(),
             "declared": target.declared.label,
             "difference": difference(target),
             "pinned": bool(self.board.pinned(target.name)),
@@ -138,6 +146,8 @@ class Status:
         command = ["kubectl", "-n", namespace, "patch", "deployment", name, "--patch"]
         return _decision(TimedDecision(proposal.time, decision, proposal.model)) | {
             "id": proposal.id,
+            "from": full_name(decision.before, decision.after),
+            "to": full_name(decision.after, decision.before),
             "approved": bool(self.board.answer(proposal)),
             "patch": patch,
             "command": patch and shlex.join([*command, msgspec.json.encode(patch).decode()]),

@@ -121,7 +121,9 @@ class Kubelet:
                 _condition("ContainersReady", up),
                 _condition("Ready", up and gates <= true),
             ],
-            "containerStatuses": [container | {"image": "vllm", "imageID": ""}],
+            "containerStatuses": [
+                container | {"image": "vllm", "imageID": "", "state": {"running": {}}}
+            ],
         }
 
     async def _report(self, name, **status):

@@ -28,7 +28,7 @@ def demo(
         bool, typer.Option("--live-length", help="Let each drafter choose its length as it runs.")
     ] = False,
     policy: Annotated[str, typer.Option(help="adaptive, least_load or round_robin.")] = "adaptive",
-    tuning: Annotated[str, typer.Option(help="off, advise or auto.")] = "advise",
+    tuning: Annotated[str, typer.Option(help="off, advise, approve or auto.")] = "advise",
     holdout: Annotated[
         float, typer.Option(metavar="SHARE", help="Of the time, to measure the speedup in.")
     ] = 0.0,

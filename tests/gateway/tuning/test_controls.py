@@ -13,6 +13,9 @@ from engines.emulator.options import Options
 from engines.emulator.server import emulate
 from gateway.config import load_config
 from gateway.tuning.journal import Step, TuningJournal
+from gateway.tuning.status import difference
+from gateway.tuning.targets import TuningTarget
+from policies.planning.lengths import with_adaptive_switched
 from tests.gateway.tuning.test_auto import SCALE, decisions, doing, reload, traffic
 from tests.support.gateways import DRAFTGATE, policy, served, write_policy
 from tests.support.redis import redis_server
@@ -81,7 +84,8 @@ async def test_a_kept_setting_outlasts_advise_mode_is_told_and_is_rolled_back_st
         await until(lambda: caplog.text.count(differs) == 1)
         reload(gateway, path)
         await until(lambda: caplog.text.count(differs) == 2)
-        assert differs in await command("tuning", "status", "--gateway", gateway.url)
+        to_paste = f"{differs}\n    speculative: {json.dumps(mtp(4).to_config())}"
+        assert to_paste in await command("tuning", "status", "--gateway", gateway.url)
         said = await command("tuning", "rollback", "--gateway", gateway.url)
         assert said.startswith("b returns to mtp-2. The tuner is paused")
         await runs(gateway, "mtp-2")
@@ -93,6 +97,13 @@ async def test_a_kept_setting_outlasts_advise_mode_is_told_and_is_rolled_back_st
         ]
         assert "order to rollback b" in caplog.text
         assert (await gateway.http.post("/admin/tuning/rollback")).status_code == 409
+
+
+def test_a_difference_shows_even_between_settings_that_share_a_label():
+    adaptive = with_adaptive_switched(mtp(4))
+    target = TuningTarget("b", (GEMMA,), adaptive, mtp(4), (Step(1.0, adaptive),))
+    assert difference(target).startswith("b runs mtp-4 with adaptive verification, which")
+    assert difference(target).endswith("says mtp-4")
 
 
 async def test_check_says_what_would_run_in_place_of_the_files_setting(policy_file):
