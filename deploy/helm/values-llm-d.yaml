@@ -7,5 +7,5 @@ policy:
       kubernetes:
         # Add `namespace` if the engines are not in the release's.
         selector: llm-d.ai/role=decode
-        port: 8000  # vLLM's own, which is 8200 behind llm-d's routing sidecar
+        port: 8200  # vLLM's own; it is 8000 where llm-d has no routing sidecar
   tuning: {mode: advise}

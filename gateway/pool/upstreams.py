@@ -229,7 +229,7 @@ class Upstream:
         problem = self.monitor.problem
         if problem is None and self._logged is not None:
             log.info("engine %s is up at %s, serving %s", self.name, self.endpoint.url, self.model)
-        elif problem and self.endpoint.phase in (None, Phase.RUNNING):
+        elif problem and self.endpoint.phase in (None, Phase.RUNNING) and not self.endpoint.held:
             log.warning("engine %s is out of service: %s", self.name, problem)
         self._logged = problem
         self._on_change()

@@ -18,7 +18,7 @@ from tests.support.situations import DENSE
 from tests.support.tuning import decided, order, report, story, waits_for
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.kubernetes
+pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(400)]
 
 
 def decode_pods(port, replicas):

@@ -7,6 +7,8 @@ import signal
 import httpx
 import pytest
 
+from gateway.kubernetes.api import Api
+from gateway.kubernetes.discovery import Watch
 from gateway.kubernetes.objects import is_canary, is_leaving, is_ready
 from tests.kubernetes.conftest import MTP, traffic
 from tests.support.gateways import CHAT, GatewayProcess, chat
@@ -14,7 +16,7 @@ from tests.support.situations import DENSE
 from tests.support.tuning import decided, in_phase, order, report, story, waits_for
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.kubernetes
+pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(400)]
 
 CANARY = "vllm-main-canary"
 WON = [("try", "mtp-4"), ("keep", "mtp-4")]
@@ -82,6 +84,14 @@ async def test_a_canary_that_never_becomes_ready_is_removed_and_its_replica_retu
         assert story(gateway) == [("try", "mtp-4"), ("roll_back", "plain")]
 
 
+async def test_a_canary_that_crashes_is_removed(install):
+    site = await install(3, mode="auto", **SLOWLY)
+    site.kubelet.crashes[CANARY] = 1
+    async with site.gateway() as gateway, traffic(gateway):
+        assert "its canary crashed" in (await decided(gateway, "roll_back"))["reason"]
+        await site.runs("plain", "plain", "plain")
+
+
 async def test_a_single_engine_is_tuned_on_an_extra_gpu_and_a_persons_undo_holds(install):
     site = await install(1, gpus=3, mode="auto", extra_gpu=True)
     await site.limit_pods(2)
@@ -97,9 +107,10 @@ async def test_a_single_engine_is_tuned_on_an_extra_gpu_and_a_persons_undo_holds
 async def test_a_rollout_that_gets_stuck_is_taken_back_while_the_canary_serves(install):
     in_place = {"strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}}
     site = await install(1, gpus=2, mode="auto", extra_gpu=True, engine=in_place)
-    await site.patch({"spec": {"progressDeadlineSeconds": 4}})
     site.kubelet.loads = is_canary
     async with site.gateway() as gateway, traffic(gateway):
+        await decided(gateway, "keep")
+        await site.patch({"spec": {"progressDeadlineSeconds": 4}})
         assert "progress deadline" in (await decided(gateway, "roll_back"))["reason"]
         await site.patch({"spec": {"progressDeadlineSeconds": 600}})
         await asyncio.sleep(2.5)  # longer than a canary takes to leave
@@ -177,9 +188,29 @@ async def test_routing_and_a_trial_outlast_a_restart_of_the_api_server(install, 
         await site.runs("mtp-4", "mtp-4", "mtp-4", timeout=100)
         assert story(gateway) == WON
         await until(lambda: not gateway.gateway.warnings)
+    await follow_from_an_expired_version(site)
 
 
-@pytest.mark.timeout(400)
+async def follow_from_an_expired_version(site):
+    """A server that has restarted remembers no earlier version. That is no cause for a warning."""
+    api, lists, problems = Api(), [], set()
+
+    async def list_first_from_long_ago(*subject, real=api.list):
+        lists.append(await real(*subject))
+        return lists[-1] if len(lists) > 1 else (lists[0][0], "1")
+
+    api.list = list_first_from_long_ago
+    watch = Watch(api, "Pod", site.namespace, "app=vllm", lambda: problems.add(watch.problem))
+    try:
+        await until(lambda: len(lists) == 2)
+        await site.patch({"spec": {"replicas": 2}})
+        await until(lambda: len(watch.objects) == 2)
+    finally:
+        watch.task.cancel()
+        await api.close()
+    assert problems == {None}
+
+
 async def test_a_gateway_that_is_killed_at_each_step_leaves_its_successor_able_to_finish(
     install, tmp_path
 ):
