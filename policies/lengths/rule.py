@@ -25,6 +25,9 @@ _ALLOWANCE = 0.003  # the share of throughput that each of the two kinds of try 
 _JUMP = 0.08  # how far the log time of a length that never ran may lie from a smooth curve
 _CREDIT = 2.0  # steps' worth of tokens that may be spent ahead of that on a promising length
 _NEW_LOAD_CREDIT = 1.0  # and those forgiven at each load that is new, where most is to be learned
+_HOPELESS = 0.3  # length 0 is not tried at a new load where its score is this far below the best
+_PASSING = 0.03  # a batch that grows or shrinks by this share at each choice is only passing
+_SMALL_BATCH = 16  # up to here, one request that ends moves it by more than that
 _IDLE_STEPS = 1.5  # of each request: the step of its prefill, and half of its last
 _LIMIT_WEIGHT = 20  # 1% over the TPOT limit is as bad as 20% less throughput
 
@@ -54,6 +57,7 @@ class LengthRule:
         self._times = StepTimeTable(self.lengths)
         self._length, self._held = self.best, _HOLD
         self._load = (1, 0.0)  # the batch and context of the last choice
+        self._trend = 0.0  # of the batch's log, from one choice to the next
         self._drafted: int | None = None  # in the last step observed
         # What tries have cost, in steps' worth of tokens, less the allowance since:
         self._hope_debt = self._routine_debt = 0.0
@@ -76,6 +80,8 @@ class LengthRule:
         batch, allowed = max(batch, 1), allowed or self.lengths
         moved = not 0.7 < batch / self._load[0] < 1.4
         if self._held >= _HOLD or moved or self._acceptance.stale or self._length not in allowed:
+            change = log(batch / self._load[0])  # clipped, since a jump is over at once
+            self._trend += 0.3 * (min(max(change, -2 * _PASSING), 2 * _PASSING) - self._trend)
             self._load, self._held = (batch, context), 0
             if not (tried := self._times.tried(batch, context)):
                 self._hope_debt = max(self._hope_debt - _NEW_LOAD_CREDIT, 0.0)
@@ -127,10 +133,12 @@ class LengthRule:
         self.best = allowed[top]
         if self._length != self.best:
             return self.best  # a try says nothing until the best has been timed next to it
+        if self._load[0] > _SMALL_BATCH and abs(self._trend) > _PASSING:
+            return self.best  # the load would be gone before a try could pay
 
         tried = self._times.tried(*self._load)
         neighbours = [index for index in (top + 1, top - 1) if 0 <= index < len(allowed)]
-        for index in (*neighbours, 0):
+        for index in neighbours + [0] * (scores[top] - scores[0] < _HOPELESS):
             if allowed[index] not in tried:
                 return allowed[index]  # its time is only a guess from the others, and curves jump
         errors, hopes = self._times.errors(*self._load, blends, blends[top]), []

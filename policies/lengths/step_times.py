@@ -4,7 +4,7 @@ No form is assumed for the curve. Loads are cut into cells, and each cell has a 
 one free value for each length. The filter is told only that near lengths tend to take near times,
 and that the whole machine may speed up or slow down at any moment. So what it becomes sure of is
 the ratio between lengths that were tried close together in time, which is all that a choice needs.
-A cell that is new starts from the nearest one that is not.
+A cell that is new starts from the one just left, unless another is much nearer.
 """
 
 from bisect import bisect_right
@@ -24,6 +24,8 @@ _STAIR = 0.02  # one length's own departure, as when its tokens just fill a capt
 _NO_DRAFT = 0.25  # length 0 skips work that every other length does
 _SHARING = 0.15  # what sharing a step with a prefill does to the decoding's time, and to that slope
 _NEXT_CELL = 0.2  # the share of that prior variance by which neighbouring cells differ
+# A cell that was only passed through, a while ago, knows less than the one just left.
+_FEW_STEPS, _AWAY_STEPS = 12, 20
 _FORGET_STEPS = 20_000  # in which a cell's variance grows back by that prior's
 
 _FIRST_NOISE = 0.05  # of a step's log time, until it is measured
@@ -64,6 +66,7 @@ class StepTimeTable:
         self._lengths = lengths
         self._cells: dict[tuple[int, int], _Cell] = {}
         self._prior = _prior_covariance(lengths)
+        self._last: tuple[int, int] | None = None  # the cell of the present load
         self._steps = 0
         self._noise = _FIRST_NOISE**2
         self._prefill_noise = 0.3**2  # of the time that a step's prefill takes
@@ -192,15 +195,19 @@ class StepTimeTable:
         """A load's cell, which is √2 wide in batch and 4 in context, and its place there."""
         across, along = 2 * log2(batch), log(max(context / _SHORT_CONTEXT, 1), 4)
         key = round(across), round(along)
-        cell = self._cells.get(key) or self._open(key)
+        cell = self._cells.get(key)
+        if cell and key != self._last and self._steps - cell.visited > _AWAY_STEPS:
+            cell = cell if sum(cell.samples) >= _FEW_STEPS else None
+        cell, self._last = cell or self._open(key), key
         return cell, _offset(across - key[0], along - key[1])
 
     def _open(self, key: tuple[int, int]) -> _Cell:
         def distance(other: tuple[int, int]) -> float:
             return abs(other[0] - key[0]) + abs(other[1] - key[1])
 
+        self._cells.pop(key, None)
         if self._cells:
-            nearest = min(self._cells, key=distance)
+            nearest = min(self._cells, key=lambda each: distance(each) - 1.5 * (each == self._last))
             known, far = self._cells[nearest], distance(nearest)
             mean = list(known.mean)
             mean[_LEVEL] = known.predict(_offset(key[0] - nearest[0], key[1] - nearest[1]))

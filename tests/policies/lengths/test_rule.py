@@ -45,6 +45,16 @@ def test_the_length_follows_the_load():
     assert engine.share_of_best(lengths) > 0.97
 
 
+def test_a_batch_that_is_draining_is_spared_the_tries():
+    engine = ToyEngine(lambda batch, drafts: 0.02 * (1 + 0.1 * drafts), batch=256, noise=0.0)
+    engine.run(200)
+    rule, tries = engine.control.rule, []
+    for step in range(120):
+        tries.append(rule.choose(round(256 * 0.98**step), 500) != rule.best)
+    assert not any(tries[16:])
+    assert any(rule.choose(23, 500) != rule.best for _ in range(24))
+
+
 def test_it_finds_its_way_back_from_length_0():
     engine = ToyEngine(dense, batch=48, acceptance=(0.02,))
     engine.curve = lambda batch, drafts: 0.005 * (1 + 0.2 * drafts)
