@@ -47,6 +47,10 @@ código запрос код массив программу сервер скр�
 функцию エラー コード プログラム 代码 前端 变量 后端 命令 変数 字段 字符串 実装 循环
 报错 指针 按钮 接口 控件 插件 数据库 数组 服务器 框架 源码 爬虫 程序 程式 算法 索引 线程
 组件 缓存 编程 编译 脚本 语句 调用 调试 遍历 部署 配列 配置 页面 구현 오류 코드 함수
+コマンド スクリプト クエリ メソッド アルゴリズム ディレクトリ 引数 戻り値 文字列 再帰 関数
+파이썬 자바 알고리즘 프로그램 코딩 변수 배열 문자열 쿼리 명령어 스크립트 컴파일
+디버깅 복잡도 에러
+โค้ด ฟังก์ชัน โปรแกรม สคริปต์ สตริง อัลกอริทึม ลูป คลาส
 """
 
 # Words of programming that have other uses too.
@@ -79,6 +83,8 @@ ecuación tính équation вероятность интеграл найдите
 площадь реши треугольник уравнение 三角形 不等式 乘 体积 函数
 分数 半径 周长 圆柱 导数 小数 数列 整数 方程 方程式 概率 正方形 求 求め 直径 矩阵 確率
 积分 等于 计算 证明 长方形 除以 面积 面積 방정식 확률
+証明 積分 微分 不等式 因数 最大値 부등식 적분 미분 증명 삼각형 수열 행렬 넓이 둘레 구하 계산 정수 자연수
+สมการ จงหา คำนวณ พิสูจน์
 """
 
 # Words of word problems.
@@ -89,6 +95,8 @@ percentage price quantas quantos remain remaining sells sold speed spent sum tim
 viele volume
 Hỏi cuántos mỗi nhiêu сколько 一共 倍 元 几 剩下 千克 千米 厘米 吨
 多少 平均 每 比 米 还剩 몇 얼마
+いくら いくつ 何個 何人 何歳 何日 何分 何枚 何本 何時間 合計 残り 半分 全部で ドル ずつ
+모두 남은 평균 개수 합계 할인 กี่ เท่า เหลือ ราคา บาท ครึ่ง รวม
 """
 
 # Words of prompts that offer tools.
@@ -109,6 +117,9 @@ relationship religion resume rewrite roleplay scene sentence slogan society song
 strategy suggest summarize summary symptoms tips tone translate travel trip tweet who
 рассказ сочинение 介绍 作文 历史 小说 建议 影响 意义 推荐 故事 文化 文案
 文章 翻译 论文 诗
+物語 エッセイ 記事 旅行 歴史 意見 要約 翻訳 段落 詩 소설 여행 역사 문화 요약 번역
+문장 추천 이야기 사회
+กลอน นิทาน เที่ยว แนะนำ สรุป แปล บทความ ย่อหน้า
 """
 
 # Words that ask for a changed copy.
