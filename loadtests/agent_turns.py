@@ -23,6 +23,7 @@ from engines.wire.feedback import Exchange, decode, outcome_of
 from gateway.config.classifiers import load_classifier
 from policies.estimation.acceptance import Means
 from policies.requests import TOOL_USE
+from policies.routing.conversations import MEMORY
 
 Json = dict[str, Any]
 
@@ -110,9 +111,10 @@ def judge(turns: list[Json]) -> None:
         length = 1 / fmean(turn["steps"] for turn in own)
         print(f"edits={edits}: {len(own)} turns, {length:.2f} tokens a step, {marked} with a trait")
     print("\n| predicted from | memory | mean error | change, and its standard error |")
+    print("|---|--:|--:|--:|")
     base = list(errors(turns, ways["no traits"], 0))
     for name, traits in ways.items():
-        for memory in (0, 0.25, 0.5):
+        for memory in (0, MEMORY, 1):
             found = list(errors(turns, traits, memory))
             changes = [new - old for new, old in zip(found, base, strict=True)]
             change = f"{fmean(changes):+.1%} ± {stdev(changes) / len(changes) ** 0.5:.1%}"

@@ -41,6 +41,7 @@ class Throughputs:
     goodput: float  # of the interactive requests
     total: float  # prompt and output tokens a second
     output: float
+    seconds: float  # until the last request had ended
 
 
 @dataclass(slots=True, eq=False)
@@ -78,7 +79,7 @@ class Tenants(Simulation):
         self.after(seconds, count)
         self.replay(trace, rate_scale)
         output, prompts = ((b - a) / (1 - _FILLING) / seconds for a, b in zip(*counts, strict=True))
-        return Throughputs(self.met / self.sent, output + prompts, output)
+        return Throughputs(self.met / self.sent, output + prompts, output, self.now)
 
     def _submit(self, request: Request, job: Job, session: Session, returns: bool) -> None:
         priority = self._coin.choice((INTERACTIVE, BATCH))
@@ -143,8 +144,8 @@ def main() -> None:
     add("--load", type=float, default=1.3, help="times the pool's capacity")
     add("--seed", type=int, default=0)
     flags, missed = parser.parse_args(), False
-    print("| trace | SLO | target | pool | goodput without | with | total | output |")
-    print("|---|---|---|---|--:|--:|--:|--:|")
+    print("| trace | SLO | target | pool | goodput without | with | total | output | whole |")
+    print("|---|---|---|---|--:|--:|--:|--:|--:|")
     for given, target, name in product(flags.traces, flags.targets, flags.pools):
         path, ttft, tpot = given.rsplit(":", 2)
         trace, pool = read_trace(Path(path), flags.requests), getattr(pools, name)(target, _ENGINES)
@@ -157,7 +158,7 @@ def main() -> None:
         total, output = after.total / before.total, after.output / before.output
         cells = [Path(path).stem, f"{ttft} s, {tpot} s", target.partition("/")[2], name]
         cells += [f"{before.goodput:.1%}", f"{after.goodput:.1%}", f"{total:.3f}", f"{output:.3f}"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(f"| {' | '.join(cells)} | {before.seconds / after.seconds:.3f} |", flush=True)
         missed |= after.goodput < slo.percentile / 100 or total < _LEAST_THROUGHPUT
     sys.exit(missed)
 

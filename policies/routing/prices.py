@@ -12,6 +12,7 @@ from typing import NamedTuple
 from policies.estimation.engines import Engine
 from policies.requests import Request
 from policies.routing.affinity import Matches, cached_tokens
+from policies.routing.conversations import looks_up_drafts
 
 _WAITING_PENALTY = 0.75  # times the request's own decoding, for each that waits for a slot; tuned
 _VENTURE_PENALTY = 4.0  # likewise, for each deviation of a Poisson count past a proven load; tuned
@@ -47,11 +48,12 @@ class Enquiry(NamedTuple):
     matches: Matches
     max_length: int | None  # the rules' cap on its draft length
     shared: bool  # whether the delay to others counts
+    history: float = 1.0  # its conversation's steps a token over the usual, with n-gram drafts
 
 
 def price(engine: Engine, enquiry: Enquiry, total: float, now: float) -> Price | None:
     """Price an engine that has `total` sequences, or return None if it was not yet measured."""
-    request, output, matches, cap, shared = enquiry
+    request, output, matches, cap, shared, history = enquiry
     if engine.fitter.bands:
         engine.twin = engine
         engine.fitter.choose_band(total + request.sequences)
@@ -62,6 +64,8 @@ def price(engine: Engine, enquiry: Enquiry, total: float, now: float) -> Price |
     if not engine.plain:
         means = engine.estimates.steps_per_token
         per_token, own_variance = means.expect(request.workload, request.traits, 1.0)
+        if history != 1.0 and looks_up_drafts(engine):
+            per_token = min(per_token * history, max(per_token, 1.0))
         steps *= per_token
         variance += own_variance
 

@@ -17,7 +17,7 @@ from policies.estimation.engines import Engine
 from policies.estimation.estimates import Estimates, Stored, parse
 from policies.estimation.observations import Observation
 from policies.estimation.traffic import FIRST_OUTPUT, ModelTraffic
-from policies.requests import Outcome, Request, Scrape
+from policies.requests import TOOL_USE, Outcome, Request, Scrape
 from policies.routing import reports
 from policies.routing.affinity import Affinity, cached_tokens
 from policies.routing.balancing import (
@@ -28,6 +28,7 @@ from policies.routing.balancing import (
     at_like_load,
     length_cap,
 )
+from policies.routing.conversations import RecentTurns
 from policies.routing.exploration import DEFAULT_SHARE, Explorer
 from policies.routing.placements import Placement
 from policies.routing.prices import Enquiry, Price, price
@@ -65,6 +66,7 @@ class Router:
         self._shortlist = Shortlist(rng)
         self._explorer = Explorer(rng, exploration)
         self._affinity = Affinity()
+        self._turns = RecentTurns()
         self._caches = count()
         self._tick = 0  # requests routed
         self._latest: dict[str, Placement] = {}  # by engine name
@@ -135,7 +137,8 @@ class Router:
             candidates = at_like_load(candidates, self.held_out)
         self._tick += 1
         matches, shared = self._affinity.find(request.prefixes), self.objective == "throughput"
-        enquiry = Enquiry(request, self._expected_output(request), matches, cap, shared)
+        history = self._turns.factor(request.prefixes) if request.workload == TOOL_USE else 1.0
+        enquiry = Enquiry(request, self._expected_output(request), matches, cap, shared, history)
         prices: list[Price] = []
         if self.policy == "adaptive":
             engine, reason = self._adaptive(enquiry, candidates, prices, now)
@@ -188,6 +191,8 @@ class Router:
             return
         if engine.live and engine.name in self.held_out:
             engine.held_at = now
+        if observation.workload == TOOL_USE:
+            self._turns.learn(engine, observation)
         # A spell at length 0 would pass for a slow engine, which would then be starved.
         if now - observation.seconds > engine.held_at:
             engine.learn(observation)

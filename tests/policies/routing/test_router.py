@@ -418,3 +418,20 @@ def test_thirty_noisy_requests_find_the_fast_engine_at_any_time_scale(source, se
                 outcome = replace(outcome, source=source, steps=steps, decode_time=seconds)
             bench.router.learn(bench.router.finish(placement, outcome, bench.now), bench.now)
         assert bench.describe(0)["workloads"]["code"]["weight"] < 0.25
+
+
+def test_an_agents_next_turn_is_priced_by_how_its_own_last_one_drafted():
+    bench, turn = Bench(SHORT, Setting("eagle3", 3)), replace(CODE, workload="tool_use")
+    bench.send(40, turn)
+    placement = bench.router.route(
+        replace(turn, prefixes=((1, 50), (2, 100))), bench.engines[:1], 9e3
+    )
+    easy = replace(bench.answer(placement), steps=20, acceptance=None)
+    bench.router.learn(bench.router.finish(placement, easy, 9e3 + 1), 9e3 + 1)
+
+    def steps(*digests):
+        prefixes = tuple((digest, 50 * place) for place, digest in enumerate(digests, 1))
+        return [price.steps for price in bench.route(replace(turn, prefixes=prefixes)).prices]
+
+    own, other = steps(1, 2, 3), steps(1, 4)
+    assert own == pytest.approx([other[0] * 0.5**0.5, other[1]])
