@@ -99,6 +99,8 @@ class Dispatcher:
     async def _wait(self, call: Call, excluded: Collection[str]) -> Ticket:
         request, turn = call.request, asyncio.get_running_loop().create_future()
         assert request is not None
+        if not _trusted(self._able(call, excluded), call.attempts > 0, time.monotonic()):
+            raise _no_engine(request.model)  # which no wait would cure
         leads = self._rooms.leads(request) if call.dialect.generates else None
         waiter = _Waiter(call, excluded, turn, (request.model, leads))
         self._queue.add(waiter, request.priority, request.key)

@@ -80,6 +80,15 @@ async def test_a_full_queue_sheds_the_lowest_priority_which_misses_its_slo(engin
     await until(shown)
 
 
+async def test_a_request_that_no_engine_may_take_does_not_wait_to_be_told(engine, serve):
+    a = await engine(gated(gate := asyncio.Semaphore(0)))
+    routing = {"rules": [{"keys": "other", "bar": "a"}]}
+    gateway = await serve(a, auth=AUTH, routing=routing, limits={"max_in_flight": 1})
+    tasks = await arrive(gateway, "batch", "batch")
+    assert (await gateway.chat(headers=of("other"))).json()["error"]["code"] == "no_engine"
+    await finish(gate, tasks)
+
+
 async def test_a_request_can_lower_its_priority_but_not_raise_it(engine, serve):
     gateway = await serve(a := await engine(), auth=AUTH)
     cases = [
