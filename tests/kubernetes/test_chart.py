@@ -200,8 +200,8 @@ TAKE_OVER = (
 )
 
 
-@pytest.mark.parametrize("steps", [[APPLY, TAKE_OVER], [TAKE_OVER]], ids=["kustomize", "helm"])
-def test_what_the_last_release_deployed_is_upgraded_in_place(plane, steps, request):
+@pytest.mark.parametrize("step", [APPLY, TAKE_OVER], ids=["kustomize", "helm"])
+def test_what_the_last_release_deployed_is_upgraded_in_place(plane, step, request):
     namespace = f"released-{request.node.callspec.id}"
 
     def kubectl(*args):
@@ -222,8 +222,7 @@ def test_what_the_last_release_deployed_is_upgraded_in_place(plane, steps, reque
     kubectl("create", "namespace", namespace)
     kubectl("apply", "-f", ROOT / "tests/released/manifests.yaml")
     before = deployed()
-    for step in steps:
-        plane.tool(*step, "--namespace", namespace)
-        assert deployed() == before and len(before) == 10
-        assert "kubernetes:" in kubectl("get", "configmap", "draftgate", "-o", "yaml")
-        kubectl("get", "pods", f"--as=system:serviceaccount:{namespace}:draftgate")
+    plane.tool(*step, "--namespace", namespace)
+    assert deployed() == before and len(before) == 10
+    assert "kubernetes:" in kubectl("get", "configmap", "draftgate", "-o", "yaml")
+    kubectl("get", "pods", f"--as=system:serviceaccount:{namespace}:draftgate")

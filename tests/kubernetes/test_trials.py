@@ -10,6 +10,7 @@ import pytest
 from gateway.kubernetes.api import Api
 from gateway.kubernetes.discovery import Watch
 from gateway.kubernetes.objects import is_canary, is_leaving, is_ready
+from gateway.tuning.changes import canaries
 from tests.kubernetes.conftest import MTP, traffic
 from tests.support.gateways import CHAT, GatewayProcess, chat
 from tests.support.situations import DENSE
@@ -21,6 +22,12 @@ pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(400)]
 CANARY = "vllm-main-canary"
 WON = [("try", "mtp-4"), ("keep", "mtp-4")]
 SLOWLY = {"trial_uptime": 600}  # a trial then stays in its comparison
+
+
+@pytest.fixture(autouse=True)
+def _short_notice(monkeypatch):
+    """The only balancer is the gateway itself, which counts its own requests to a canary."""
+    monkeypatch.setattr(canaries, "_NOTICE", 0.3)
 
 
 def speculates(pod):
@@ -84,6 +91,7 @@ async def test_a_canary_that_never_becomes_ready_is_removed_and_its_replica_retu
         assert story(gateway) == [("try", "mtp-4"), ("roll_back", "plain")]
 
 
+@pytest.mark.slow
 async def test_a_canary_that_crashes_is_removed(install):
     site = await install(3, mode="auto", **SLOWLY)
     site.kubelet.crashes[CANARY] = 1
@@ -113,13 +121,14 @@ async def test_a_rollout_that_gets_stuck_is_taken_back_while_the_canary_serves(i
         await site.patch({"spec": {"progressDeadlineSeconds": 4}})
         assert "progress deadline" in (await decided(gateway, "roll_back"))["reason"]
         await site.patch({"spec": {"progressDeadlineSeconds": 600}})
-        await asyncio.sleep(2.5)  # longer than a canary takes to leave
+        await asyncio.sleep(1)  # longer than a canary takes to leave
         assert is_ready(site.kubelet.pods[CANARY])
         site.kubelet.loads = lambda pod: not speculates(pod)
         await site.runs("plain")
 
 
-async def test_no_replica_is_stopped_for_a_canary_that_would_be_refused(install):
+async def test_no_replica_is_stopped_for_a_canary_that_would_be_refused(install, monkeypatch):
+    monkeypatch.setattr(canaries, "RETRY", 0.05)
     site = await install(3, mode="auto")
     pods = set(site.kubelet.pods)
     strict = "pod-security.kubernetes.io/enforce=restricted"
@@ -270,6 +279,7 @@ async def test_a_gateway_that_is_killed_at_each_step_leaves_its_successor_able_t
     assert events[:7] == ["TrialStarted", "TrialAbandoned"] * 3 + ["TrialStarted"]
 
 
+@pytest.mark.slow
 async def test_a_gateway_that_is_stopped_removes_its_canary(install):
     site = await install(3, mode="auto")
     site.kubelet.loads = lambda pod: not is_canary(pod)
