@@ -12,6 +12,23 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 
+class UsageError(Exception):
+    """The operator's input is wrong. The message names the cause and, if it can, the fix."""
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    """Refuses a file of over `limit` bytes without reading all of it: it may have no end."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: can't be read: {error.strerror}") from None
+    if len(data) > limit:
+        size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise UsageError(f"{path}: larger than the limit of {size}")
+    return data
+
+
 def open_text(source: bytes | BinaryIO, errors: str = "strict") -> "io.TextIOWrapper[Any]":
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Line ends stay as they are."""
     raw: Any = io.BytesIO(source) if isinstance(source, bytes) else source

@@ -1,6 +1,7 @@
 """Published speculative-decoding measurements on MI300X and MI355X. Nothing here is assumed."""
 
 import csv
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -9,6 +10,18 @@ CREDIT = (
     'AMD and Embedded LLM, "Exploring Speculative Decoding in vLLM on AMD GPUs", '
     "vLLM blog, August 2026"
 )
+
+
+@dataclass(frozen=True, slots=True)
+class SweptLoad:
+    """What a sweep records, and the published figures don't."""
+
+    batch: int
+    step_time: float  # seconds
+    context: float  # tokens that a sequence held, on average
+    prompt_tokens: float
+    ttft: float | None
+    kv_tokens: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +40,7 @@ class Measurement:
     mean_accepted_length: float
     acceptance_rate: float
     per_position: tuple[float, ...]  # entry i: share of steps that accepted more than i tokens
+    load: SweptLoad | None = None
 
     @property
     def step_cost(self) -> float:
@@ -51,10 +65,10 @@ def methods(target: str) -> list[str]:
     return list(dict.fromkeys(row.method for row in measurements(target)))
 
 
-def mean_speedups(target: str) -> dict[tuple[str, int], float]:
-    """The speedup of each (method, length), averaged over the data sets, best first."""
+def mean_speedups(target: str, own: Iterable[Measurement] = ()) -> dict[tuple[str, int], float]:
+    """Of each (method, length) over the data sets, best first. `own` rows replace the target's."""
     found: dict[tuple[str, int], list[float]] = {}
-    for row in measurements(target):
+    for row in own or measurements(target):
         found.setdefault((row.method, row.length), []).append(row.speedup)
     means = {setting: sum(values) / len(values) for setting, values in found.items()}
     return dict(sorted(means.items(), key=lambda item: -item[1]))

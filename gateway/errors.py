@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import msgspec
 
+from engines.files import UsageError as UsageError
+
 # Shows operators a warning under a topic, until it is called with that topic and None.
 Warn = Callable[[str, str | None], None]
-
-
-class UsageError(Exception):
-    """The operator's input is wrong. The message names the cause and, if it can, the fix."""
 
 
 class ApiError(Exception):

@@ -15,7 +15,7 @@ from statistics import fmean, median
 
 from engines import published
 from engines.published import Measurement
-from gateway.cli.advise.results import read_results
+from engines.sweep.reading import read_results
 from policies.planning import sweeps
 
 TARGET = 0.015

@@ -8,13 +8,16 @@ import os
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import uvloop
 
 from engines.emulator.options import VLLM_VERSION, Options
 from engines.emulator.server import emulate
+from engines.files import UsageError
 from engines.launch.command import ACCEPTANCE_FLAG, TIMINGS_FLAG
 from engines.plugin import protocol
+from engines.sweep.reading import names_a_sweep, read_measurements
 from policies.settings import Setting
 
 
@@ -39,7 +42,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--enable-prompt-tokens-details", action="store_true")
     add(TIMINGS_FLAG, action="store_true")
     add(ACCEPTANCE_FLAG, choices=["none", "summary", "detailed"], default="none")
-    add("--target", help="whose published figures to use, where the model has none")
+    add("--target", help="whose published figures to use, or the CSV of `draftgate sweep`")
     add("--time-scale", type=_scale, default=1.0, help="real seconds for each simulated one")
     add("--startup-delay", type=float, default=0.0, help="seconds before it listens")
     return parser.parse_known_args(argv)[0]
@@ -50,11 +53,13 @@ def to_options(flags: argparse.Namespace) -> Options:
     if acceptance and not flags.speculative_config.speculates:
         raise ValueError(f"{ACCEPTANCE_FLAG} requires speculative decoding")  # as in vLLM
     setting, plugin = flags.speculative_config, flags.scheduler_cls == protocol.SCHEDULER
+    sweep = read_measurements(Path(flags.target)) if names_a_sweep(flags.target or "") else ()
     return Options(
         model=flags.model,
         setting=replace(setting, live=plugin and setting.speculates),
         time_scale=flags.time_scale,
-        target=flags.target,
+        target=None if sweep else flags.target,
+        sweep=sweep,
         served_names=tuple(flags.served_model_name),
         batch_limit=flags.max_num_active_seqs or flags.max_num_seqs,
         context=flags.max_model_len,
@@ -99,5 +104,5 @@ async def _serve(flags: argparse.Namespace) -> None:
 if __name__ == "__main__":
     try:
         uvloop.run(_serve(parse(sys.argv[1:])))
-    except (ValueError, OSError, OverflowError) as error:
+    except (ValueError, OSError, OverflowError, UsageError) as error:
         sys.exit(f"error: {error}")

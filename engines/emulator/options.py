@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from engines.published import Measurement
 from engines.simulator.assumptions import DEFAULT
 from engines.simulator.profiles import Profile
 from policies.settings import Setting
@@ -15,6 +16,7 @@ class Options:
     setting: Setting = field(default_factory=Setting)
     time_scale: float = 1.0  # real seconds for each simulated one
     target: str | None = None  # whose published figures to use; `model` by default
+    sweep: tuple[Measurement, ...] = ()  # in place of those
     served_names: tuple[str, ...] = ()
     batch_limit: int = DEFAULT.batch_limit
     context: int = 32_768  # tokens
@@ -30,5 +32,5 @@ class Options:
 
     def profile(self) -> Profile:
         """Raises ValueError for a target or a setting that can't be simulated."""
-        assumptions = replace(DEFAULT, batch_limit=self.batch_limit)
+        assumptions = replace(DEFAULT, batch_limit=self.batch_limit, sweep=self.sweep)
         return Profile(self.target or self.model, self.setting, assumptions)

@@ -14,6 +14,7 @@ from typing import Any
 
 from engines import published
 from engines.launch.command import Launch
+from policies.requests import canonical_name
 from policies.settings import PLAIN, Setting
 
 SEQUENTIAL_LENGTHS = (1, 2, 3, 4, 5, 6, 7)  # each token costs the drafter one more pass
@@ -24,6 +25,10 @@ BLOCK_METHODS = ("dflash", "dspark")
 ROCM_ENV = {"VLLM_ROCM_USE_AITER": "1"}  # AMD's own kernels
 DRAFT_ATTENTION = {"attention_backend": "TRITON_ATTN"}
 
+_METHODS = {
+    name.replace("_", ""): name
+    for name in ("eagle3", "dflash", "dspark", "ngram", "ngram_gpu", "draft_model", "gemma4_mtp")
+} | dict.fromkeys(("none", "off", "baseline"), PLAIN)
 _GEMMA4_MTP = "gemma4_mtp"
 
 
@@ -120,6 +125,12 @@ def is_path(checkpoint: str) -> bool:
     return checkpoint.startswith(("/", ".", "~")) or (
         checkpoint.rstrip("/").count("/") > 1 and "://" not in checkpoint
     )
+
+
+def canonical_method(text: str) -> str:
+    """vLLM's spelling of a method, so that `EAGLE-3` is `eagle3`. Unknown ones are kept."""
+    name = canonical_name(text)
+    return _METHODS.get(name.replace("_", ""), name)
 
 
 def launched_method(name: str) -> str:

@@ -6,6 +6,8 @@ docs/reference/simulator.md gives the working behind each figure.
 from dataclasses import dataclass
 from enum import StrEnum
 
+from engines.published import Measurement
+
 
 class CurveKind(StrEnum):
     BENT = "bent"  # from the GPU's bandwidth and compute and the target's shape
@@ -14,6 +16,8 @@ class CurveKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Assumptions:
+    sweep: tuple[Measurement, ...] = ()  # a user's own, in place of the published figures
+
     # The source states no concurrency, so its figures are taken to hold at this load.
     published_batch: int = 32
     published_context: int = 400  # tokens a sequence

@@ -139,7 +139,7 @@ class RooflineCurve:
         rest = [max(each - slope * n, 0.0) for n, each in zip(lengths, excesses, strict=True)]
         self._draft_token = slope / batch
         overheads = dict(zip(lengths, rest, strict=True))
-        self._overheads = [idle, *(_extend(overheads, n) for n in range(1, longest + 1))]
+        self._overheads = [idle, *(extend(overheads, n) for n in range(1, longest + 1))]
 
 
 class LinearCurve:
@@ -157,7 +157,7 @@ class LinearCurve:
             self._prefill_token *= assumed.drafter_prefill
             self._costs[0] = (idle * (1 + assumed.idle_drafter_overhead), 0.0)
             for length in range(1, longest + 1):
-                excess = (max(_extend(costs, length), 1.05) - 1) * plain
+                excess = (max(extend(costs, length), 1.05) - 1) * plain
                 draft_token = min(self._token, excess / (batch * length))
                 self._costs[length] = (idle + excess - draft_token * batch * length, draft_token)
 
@@ -225,7 +225,7 @@ def _published_costs(
     }
 
 
-def _extend(costs: Mapping[int, float], length: int) -> float:
+def extend(costs: Mapping[int, float], length: int) -> float:
     """Between published lengths on a line, and beyond them on the overall trend, if that rises."""
     shortest, longest = min(costs), max(costs)
     nearest = min(max(length, shortest), longest)

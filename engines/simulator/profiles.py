@@ -15,9 +15,10 @@ from engines.simulator.assumptions import DEFAULT, Assumptions, CurveKind
 from engines.simulator.curves import NGRAM, Curve, LinearCurve, RooflineCurve
 from engines.simulator.curves import vllm_method as vllm_method
 from engines.simulator.shapes import BLOCK_METHODS
+from engines.simulator.swept import SweptCurve
 from policies.accounting.baselines import KNOTS, Array
 from policies.requests import CHAT, CODE, MATH, TOOL_USE, Label, Traits
-from policies.settings import Setting
+from policies.settings import PLAIN, Setting
 
 MAX_LENGTH = 32
 
@@ -45,17 +46,19 @@ class Drafting:
 
 
 class Profile:
-    """Raises ValueError for a target or a method that was not published."""
+    """Raises ValueError for a target or a method that was not measured."""
 
     def __init__(self, target: str, setting: Setting, assumptions: Assumptions = DEFAULT) -> None:
-        rows = published.measurements(target)
+        rows = assumptions.sweep or published.measurements(target)
         if not rows:
             known = ", ".join(published.targets())
             raise ValueError(f"no published figures for {target!r}; the targets are {known}")
         self.target, self.setting, self.assumptions = target, setting, assumptions
-        self._rows = [row for row in rows if vllm_method(row.method) == vllm_method(setting.method)]
-        if not self._rows and setting.speculates and setting.method != NGRAM:
-            known = ", ".join(["plain", NGRAM, *methods(target)])
+        method = vllm_method(setting.method)
+        self._rows = [row for row in rows if row.length and vllm_method(row.method) == method]
+        if not self._rows and setting.speculates and (method != NGRAM or assumptions.sweep):
+            assumed = () if assumptions.sweep else (PLAIN, NGRAM)
+            known = ", ".join(dict.fromkeys([*assumed, *(vllm_method(r.method) for r in rows)]))
             raise ValueError(f"{target} cannot be simulated with {setting.method!r}; use {known}")
         self.length = setting.length or _default_length(setting, self._rows)
         if not 0 <= self.length <= MAX_LENGTH:
@@ -65,12 +68,17 @@ class Profile:
         ]
 
         kind = RooflineCurve if assumptions.curve == CurveKind.BENT else LinearCurve
-        self.curve: Curve = kind(target, vllm_method(setting.method), self.length, assumptions)
+        self.curve: Curve = (
+            SweptCurve(method, assumptions)
+            if assumptions.sweep
+            else kind(target, method, self.length, assumptions)
+        )
         self.prefill_time_per_token = self._prefill_time(_TYPICAL_PROMPT) / _TYPICAL_PROMPT
         self.batch_limit = assumptions.batch_limit
-        self.kv_capacity = assumptions.kv_capacity
-        if self._rows:
-            self.kv_capacity = int(self.kv_capacity * (1 - assumptions.drafter_memory))
+        taken = assumptions.drafter_memory if self._rows and method != NGRAM else 0.0
+        sizes = [row.load.kv_tokens for row in rows if row.load and row.method == method]
+        assumed_size = assumptions.kv_capacity * (1 - taken)
+        self.kv_capacity = int(min(filter(None, sizes), default=assumed_size))
         self._draftings: dict[tuple[Label, int], Drafting] = {}
 
     def length_at(self, batch: float) -> int:
@@ -115,14 +123,14 @@ class Profile:
         if not length:
             return Drafting(0.0, ())
         factor = assumed.hot if label.traits & Traits.HOT else 1.0
-        if self.setting.method == NGRAM:
+        if not self._rows:  # n-gram, of which nothing is published
             share, chance = assumed.ngram_chat if label.workload == CHAT else assumed.ngram_other
             if label.traits & Traits.COPIES:
                 share, chance = assumed.ngram_copying
             chances = [chance] * length
         else:
             share, chances = 1.0, self._published_chances(label.workload, length)
-            if label.workload not in (MATH, CODE):
+            if label.workload not in (MATH, CODE) and not assumed.sweep:
                 factor *= assumed.tool_use if label.workload == TOOL_USE else assumed.chat
             if label.traits & Traits.NON_ENGLISH and self.setting.method == "eagle3":
                 factor *= assumed.non_english

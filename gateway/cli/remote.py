@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 import httpx
 import typer
 
-from engines.files import open_text, printable
+from engines.files import open_text, printable, read_bounded
 from gateway.access import is_loopback
-from gateway.config.document import read_bounded
 from gateway.config.engines import engine_url
 from gateway.errors import UsageError
 

@@ -11,6 +11,7 @@ import yaml
 from pydantic import ByteSize
 
 from engines.launch import catalog, flags
+from engines.launch.catalog import canonical_method
 from engines.launch.command import Launch
 from engines.launch.preflight.machine import this_machine
 from engines.launch.process import free_port
@@ -27,7 +28,6 @@ from engines.training.models import (
 from engines.training.stages import OWN_FLAGS, Training
 from gateway.cli.console import option, run_resumable, say
 from gateway.config import Config, load_config
-from gateway.config.engines import canonical_method
 from gateway.config.schema import VERSION
 from gateway.errors import UsageError
 from policies.settings import Setting

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from engines.files import open_text, replacing
+from engines.files import open_text, read_bounded, replacing
 from gateway.config.fields import Mistake
 from gateway.errors import UsageError
 
@@ -140,19 +140,6 @@ def _read(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
-
-
-def read_bounded(path: Path, limit: int) -> bytes:
-    """Refuses a file of over `limit` bytes without reading all of it: it may have no end."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise UsageError(f"{path}: can't be read: {error.strerror}") from None
-    if len(data) > limit:
-        size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
-        raise UsageError(f"{path}: larger than the limit of {size}")
-    return data
 
 
 def write_whole(path: Path, data: bytes) -> None:

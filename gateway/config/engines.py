@@ -21,10 +21,10 @@ from pydantic import (
 )
 
 from engines.launch import flags
+from engines.launch.catalog import canonical_method
 from engines.launch.command import Launch
 from engines.wire.client import Tls
 from gateway.config.fields import Location, Mistake, Name, Port, Seconds, Secret, Section
-from policies.requests import canonical_name
 from policies.settings import PLAIN, Setting
 
 MAX_LIVE_LENGTH = 32  # every length up to it gets graphs of its own
@@ -32,16 +32,6 @@ MAX_SELECTOR = 1024  # characters
 
 _DNS_LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _REQUIREMENT = r"(?a:!?[\w./-]+( ?(==?|!=) ?[\w.-]*| (not)?in ?\([\w., -]+\))?)"
-_METHODS = {
-    name.replace("_", ""): name
-    for name in ("eagle3", "dflash", "dspark", "ngram", "ngram_gpu", "draft_model", "gemma4_mtp")
-} | dict.fromkeys(("none", "off", "baseline"), PLAIN)
-
-
-def canonical_method(text: str) -> str:
-    """vLLM's spelling of a method, so that `EAGLE-3` is `eagle3`. Unknown ones are kept."""
-    name = canonical_name(text)
-    return _METHODS.get(name.replace("_", ""), name)
 
 
 def engine_url(text: str) -> str:

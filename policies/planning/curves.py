@@ -30,6 +30,8 @@ class Point:
     kv_tokens: float | None = None
     flags: tuple[str, ...] = ()
     measured: bool = True
+    step_time: float | None = None  # seconds
+    prompt_tokens: float | None = None
 
 
 def at_length(points: Sequence[Point], length: int) -> Point | None:

@@ -15,11 +15,10 @@ from typing import Annotated
 
 import msgspec
 
-from engines.files import open_text
+from engines.files import open_text, read_bounded
 from engines.launch import catalog
-from gateway.cli.advise.results import MAX_LENGTH, Results, choose_target, setting_for
-from gateway.config.document import read_bounded
-from gateway.config.engines import canonical_method
+from engines.launch.catalog import canonical_method
+from engines.sweep.reading import MAX_LENGTH, Results, choose_target, setting_for
 from gateway.errors import UsageError
 from policies.planning.curves import Point
 from policies.requests import canonical_name

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from engines.files import printable
+from engines.sweep.reading import Results, lacks_checkpoint, read_results
 from gateway.cli.advise.benchmarks import holds_json, read_benchmarks
 from gateway.cli.advise.engines import from_engines
-from gateway.cli.advise.results import Results, lacks_checkpoint, read_results
 from gateway.cli.observing import options
 from gateway.cli.remote import AdminKeyFile, Remote
 from gateway.config import Config, EngineConfig, load_config

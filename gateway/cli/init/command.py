@@ -10,14 +10,13 @@ import typer
 
 from engines.files import printable
 from engines.launch import catalog, recipes
-from engines.launch.catalog import Target
+from engines.launch.catalog import Target, canonical_method
 from engines.launch.gpus import read_gpu_memory
 from engines.launch.memory import HOST_GPUS
 from gateway.cli.console import option, say
 from gateway.cli.init.policy_file import render
 from gateway.cli.init.pools import best_of_each_method, starting_pool, with_live_lengths
 from gateway.cli.init.serve_line import Served, read_served
-from gateway.config.engines import canonical_method
 from gateway.errors import UsageError
 from policies.settings import Setting
 

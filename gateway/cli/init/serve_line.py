@@ -12,10 +12,9 @@ from pathlib import Path
 import yaml
 from pydantic import ValidationError
 
-from engines.files import open_text
+from engines.files import open_text, read_bounded
 from engines.launch import flags
 from engines.launch.command import PARALLEL_FLAGS, looks_secret
-from gateway.config.document import read_bounded
 from gateway.config.engines import Speculative
 from gateway.errors import UsageError
 from policies.settings import Setting

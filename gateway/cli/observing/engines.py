@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from engines.launch import catalog
+from engines.launch.catalog import canonical_method
 from engines.wire.client import Client, EngineError
 from engines.wire.metrics import Counters, parse_counters
-from gateway.config.engines import canonical_method, engine_url
+from gateway.config.engines import engine_url
 from gateway.errors import UsageError
 from policies.accounting.work import Totals, Work, summed
 from policies.lengths.control import FIXED

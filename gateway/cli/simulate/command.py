@@ -8,13 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
+from engines.files import printable
 from engines.simulator import pools
-from engines.simulator.assumptions import DEFAULT, CurveKind
+from engines.simulator.assumptions import DEFAULT, Assumptions, CurveKind
 from engines.simulator.baselines import BASELINES
 from engines.simulator.profiles import profile, vllm_method
 from engines.simulator.reports import RunStats, combine
 from engines.simulator.simulation import Simulation
 from engines.simulator.traffic import HOUR, Conversations, Traffic, typical_prompts
+from engines.sweep.reading import names_a_sweep, read_measurements
 from gateway.cli.console import columns
 from gateway.cli.demo.pool import find_target
 from gateway.cli.simulate.prompts import own_mix, parse_mix, read_prompts
@@ -38,7 +40,8 @@ _BAR = 40  # characters
 
 def simulate(
     target: Annotated[
-        str, typer.Option(metavar="MODEL", help="A model with published figures.")
+        str,
+        typer.Option(metavar="MODEL", help="A model with published figures, or a sweep's CSV."),
     ] = "google/gemma-4-31B-it",
     pool: Annotated[
         str | None,
@@ -104,13 +107,18 @@ def simulate(
         "--day": whole_day,
     }  # fmt: skip
     _check_together([flag for flag, value in given.items() if value])
-    model = find_target(target).model
-    settings = _parse_pool(model, pool) if pool is not None else pools.mixed(model, 4)
+    sweep = read_measurements(Path(target)) if names_a_sweep(target) else ()
+    model = sweep[0].target if sweep else find_target(target).model
+    assumptions = replace(DEFAULT, curve=curve, load_factor=load_curve, sweep=sweep)
+    if sweep and (curve, load_curve) != (DEFAULT.curve, DEFAULT.load_factor):
+        raise UsageError("a sweep has its own step times; leave out --curve and --load-curve")
+    if pool is None:
+        pool = ",".join(setting.label for setting in pools.mixed(model, 4, sweep))
+    settings = _parse_pool(model, pool, assumptions)
     names = list(dict.fromkeys(map(_parse_policy, policy or _COMPARED)))
     known = read_prompts(prompts) if prompts else typical_prompts()
     shares = parse_mix(mix, known) if mix is not None else own_mix(known)
     shape = Conversations(pause=2.0) if conversations else None
-    assumptions = replace(DEFAULT, curve=curve, load_factor=load_curve)
     recorded = read_trace(trace, requests) if trace else None
     if whole_day and (missing := set(WORKLOADS) - shares.keys()):
         raise UsageError(f"--day needs --prompts of every workload, and {min(missing)} has none")
@@ -149,7 +157,11 @@ def simulate(
     else:
         load = f"{rate:g} requests a second" if rate else f"{users or _USERS} users"
         load += f"; {requests or _REQUESTS:,} requests a policy"
-    print(f"SIMULATED, from published figures and assumptions: {model}")
+    basis = "your sweep" if sweep else "published figures"
+    print(f"SIMULATED, from {basis} and assumptions: {printable(model)}")
+    if sweep:
+        most = max(row.load.batch for row in sweep if row.load)
+        print(f"It measured up to {most} requests an engine; step times beyond are extrapolated.")
     print(f"{', '.join(labels)}; {load}\n")
     print(_comparison(reports), _chart(reports, bool(recorded or rate)), sep="\n\n")
     if "adaptive" in reports:
@@ -172,15 +184,15 @@ def _parse_policy(text: str) -> str:
     return name
 
 
-def _parse_pool(model: str, text: str) -> list[Setting]:
+def _parse_pool(model: str, text: str, assumptions: Assumptions) -> list[Setting]:
     labels = text.lower().replace("eagle-3", "eagle3").replace(",", " ").split()
     if not 0 < len(labels) <= MAX_ENGINES:
         raise UsageError(f"--pool takes 1 to {MAX_ENGINES} settings, such as plain,dflash-7")
-    return [_parse_setting(model, label) for label in labels]
+    return [_parse_setting(model, label, assumptions) for label in labels]
 
 
-def _parse_setting(model: str, label: str) -> Setting:
-    """A live setting without a length gets the longest that was published."""
+def _parse_setting(model: str, label: str, assumptions: Assumptions) -> Setting:
+    """A live setting without a length gets the longest that was measured."""
     if label == PLAIN:
         return Setting()
     found = re.fullmatch(
@@ -191,7 +203,7 @@ def _parse_setting(model: str, label: str) -> Setting:
         raise UsageError(f"--pool: {label!r} is none of {forms}")
     setting = Setting(vllm_method(found[1]), int(found[3] or 0), live=bool(found[2]))
     try:
-        return replace(setting, length=profile(model, setting).length)
+        return replace(setting, length=profile(model, setting, assumptions).length)
     except ValueError as error:
         raise UsageError(f"--pool: {error}") from None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from engines.files import printable
 from engines.launch import catalog, recipes
+from engines.launch.catalog import canonical_method
 from engines.launch.command import Launch
 from engines.launch.preflight.machine import this_machine
 from engines.plugin.graphs import SCHEDULE_KEY
@@ -17,7 +18,6 @@ from engines.sweep.subjects import Subject, identify, line_up, share_launches
 from gateway.cli.console import say
 from gateway.cli.observing.engines import parse_engine
 from gateway.config import Config
-from gateway.config.engines import canonical_method
 from gateway.errors import UsageError
 from policies.lengths.rule import draft_lengths
 from policies.settings import PLAIN, Setting

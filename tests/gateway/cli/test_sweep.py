@@ -12,7 +12,7 @@ import pytest
 from engines.emulator.options import Options
 from engines.emulator.server import emulate
 from engines.sweep.prompts import PromptSet
-from gateway.cli.advise.results import read_results
+from engines.sweep.reading import read_results
 from gateway.cli.sweep import workloads
 from gateway.cli.sweep.choices import Choices
 from gateway.errors import UsageError

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import normalize
 
-from engines.files import open_text
-from gateway.config.document import read_bounded
-from gateway.errors import UsageError
+from engines.files import UsageError, open_text, read_bounded
 from policies.requests import canonical_name
 
 MAX_BYTES = 16 << 20

@@ -1,20 +1,23 @@
-"""A sweep's CSV, or the published one, as points for the planner."""
+"""A sweep's CSV, or the published one, as points for the planner or rows for the simulator."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+import msgspec
 
+from engines.files import UsageError
 from engines.launch import catalog
+from engines.launch.catalog import canonical_method
+from engines.published import Measurement, SweptLoad
 from engines.sweep.journal import FORMAT_VERSION, UNKNOWN
-from gateway.cli.advise.sheets import SheetRow, read_sheet
-from gateway.config.engines import Speculative, canonical_method
-from gateway.errors import UsageError
+from engines.sweep.sheets import SheetRow, read_sheet
 from policies.planning.curves import Point
-from policies.planning.lengths import UNDECLARED, looks_up
+from policies.planning.lengths import UNDECLARED, looks_up, steady_positions
 from policies.requests import canonical_name
 from policies.settings import INFERRED, PLAIN, Setting
 
@@ -22,6 +25,13 @@ MAX_LENGTH = 64
 MAX_SETTINGS = 256
 _LENGTH = "num_speculative_tokens"
 _MOST_SPEEDUP = 100
+_NAME_ONE = "give --target, with one of"
+
+
+class _Config(msgspec.Struct):
+    method: str | None = None
+    model: str | None = None
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_LENGTH)] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +41,12 @@ class Results:
     remarks: list[str]
 
 
-def read_results(path: Path, target: str | None) -> Results:
+def read_results(path: Path, target: str | None, cure: str = _NAME_ONE) -> Results:
     rows = read_sheet(path, ("method", _LENGTH))
     # A row with neither is a note or a total.
     rows = [row for row in rows if row.text("method") or row.text("speculative")]
     rows = [row for row in rows if _is_a_fixed_setting(row)]
-    target, rows = _of_target(path, rows, target)
+    target, rows = _of_target(path, rows, target, cure)
     marked = any("," in row.text(name) for row in rows for name in ("speedup", "acceptance_rate"))
     found = [_point(row, target, "," if marked else ".") for row in rows]
     points = [point for point in found if point]
@@ -52,6 +62,41 @@ def read_results(path: Path, target: str | None) -> Results:
     return Results(target, points, remarks)
 
 
+def names_a_sweep(target: str) -> bool:
+    return target.lower().endswith(".csv") or os.path.isfile(target)  # noqa: PTH113  never raises
+
+
+def read_measurements(path: Path) -> tuple[Measurement, ...]:
+    """What the simulator takes in place of a published target's rows, plain ones included."""
+    results = read_results(path, None, "keep the rows of one of")
+    rows = tuple(filter(None, (_measurement(results.target, each) for each in results.points)))
+    if not any(row.method == PLAIN for row in rows):
+        raise UsageError(
+            f"{path} has no {PLAIN} row with a concurrency and a step_ms or tpot_ms, "
+            "which a simulation needs; `draftgate sweep` writes them"
+        )
+    return rows
+
+
+def _measurement(target: str, point: Point) -> Measurement | None:
+    setting, batch = point.setting, point.concurrency
+    tokens = point.tokens_per_step or 1 + sum(point.per_position)
+    step = point.step_time or (point.tpot or 0.0) * tokens
+    if not (batch and step and (setting.length or not setting.speculates)):
+        return None
+    shares = (point.per_position or steady_positions(tokens, setting.length))[: setting.length]
+    shares += (0.0,) * (setting.length - len(shares))
+    prompt, speed = point.prompt_tokens or 0.0, batch * tokens / step
+    context = prompt + (point.output_tokens or 0.0) / 2
+    return Measurement(
+        *(target, "", setting.method, point.dataset, point.workload, setting.length),
+        *(speed / point.speedup, speed, point.speedup, tokens),
+        acceptance_rate=sum(shares) / max(setting.length, 1),
+        per_position=shares,
+        load=SweptLoad(batch, step, context, prompt, point.ttft, point.kv_tokens),
+    )
+
+
 def lacks_checkpoint(setting: Setting) -> bool:
     needs_one = setting.speculates and setting.method not in ("mtp", INFERRED)
     return needs_one and not looks_up(setting) and not setting.drafter
@@ -63,7 +108,9 @@ def _is_a_fixed_setting(row: SheetRow) -> bool:
     return mode != "live" and (mode != "pinned" or bool(row.ratio(_LENGTH)))
 
 
-def _of_target(path: Path, rows: list[SheetRow], wanted: str | None) -> tuple[str, list[SheetRow]]:
+def _of_target(
+    path: Path, rows: list[SheetRow], wanted: str | None, cure: str
+) -> tuple[str, list[SheetRow]]:
     targets: dict[str, list[SheetRow]] = {}
     name = ""
     for row in rows:
@@ -74,12 +121,14 @@ def _of_target(path: Path, rows: list[SheetRow], wanted: str | None) -> tuple[st
     if not targets:
         raise UsageError(f"{path} has a header but no rows")
     target, key = choose_target(
-        str(path), [own[0].text("target") for own in targets.values()], wanted
+        str(path), [own[0].text("target") for own in targets.values()], wanted, cure
     )
     return target, targets[key]
 
 
-def choose_target(source: str, found: Sequence[str], wanted: str | None) -> tuple[str, str]:
+def choose_target(
+    source: str, found: Sequence[str], wanted: str | None, cure: str = _NAME_ONE
+) -> tuple[str, str]:
     """The name of the target that is meant, and that name in lower case as `found` has it."""
     names = {name.casefold(): name for name in found}
     asked = (wanted or "").strip().casefold()
@@ -91,7 +140,7 @@ def choose_target(source: str, found: Sequence[str], wanted: str | None) -> tupl
         return names[matches[0]], matches[0]
     listed = ", ".join(repr(each) for each in list(names.values())[:20])
     problem = f"has no rows for {wanted!r}" if wanted and not matches else "has several targets"
-    raise UsageError(f"{source} {problem}; give --target, with one of: {listed}")
+    raise UsageError(f"{source} {problem}; {cure}: {listed}")
 
 
 def _point(row: SheetRow, target: str, decimal: str) -> Point | None:
@@ -134,6 +183,8 @@ def _point(row: SheetRow, target: str, decimal: str) -> Point | None:
         amount("output_tokens"),
         amount("kv_cache_tokens"),
         tuple(row.text("flags").split()),
+        step_time=amount("step_ms", 1e-3),
+        prompt_tokens=amount("prompt_tokens"),
     )
 
 
@@ -146,8 +197,8 @@ def _setting(row: SheetRow, target: str) -> Setting:
         raise row.mistake(_LENGTH, f"must be a whole number up to {MAX_LENGTH}")
     if text := row.text("speculative"):
         try:
-            setting = Speculative.model_validate(json.loads(text)).setting
-        except (ValueError, ValidationError, RecursionError):
+            setting = Setting.from_config(_config(text))
+        except (ValueError, RecursionError):
             raise row.mistake("speculative", "is not a speculative config in JSON") from None
         return replace(setting, length=int(length) or setting.length)
     if method == UNKNOWN:
@@ -157,6 +208,15 @@ def _setting(row: SheetRow, target: str) -> Setting:
     if not length:
         raise row.mistake(_LENGTH, f"is only for method {PLAIN}")
     return setting_for(method, int(length), target)
+
+
+def _config(text: str) -> dict[str, Any]:
+    config = msgspec.json.decode(text, type=dict[str, Any])
+    known = msgspec.convert(config, _Config, strict=False)
+    if not (known.method or known.model):
+        raise ValueError
+    method = known.method and canonical_method(known.method)
+    return config | {"method": method, _LENGTH: known.num_speculative_tokens}
 
 
 def setting_for(method: str, length: int, target: str) -> Setting:
