@@ -19,6 +19,7 @@ _SHAPE_TOKENS = 1000  # draft tokens remembered at each position, for an error o
 _HINT_TOKENS = 8  # what a hint is worth: requests of one workload differ by about 0.15
 _PRODUCT_TOKENS = 50  # what the product is worth, against a position's own recent tokens
 _NEIGHBOUR_TOKENS = 3  # what the position before is worth
+_REFUTING_HITS, _REFUTING_RATIO = 5, 4  # times those expected; by chance under once in 100
 _FIRST_GUESS = 0.7  # near the median first position of the published MI300X runs
 _FIRST_OUTPUT = 200  # tokens
 _SLOW_SHARE = 0.1  # of the batch, which may draft worse than the request that counts as slow
@@ -110,6 +111,8 @@ class BatchAcceptance:
                 weight = 1 / (1 + self._shape[position] * self._level)
                 fade = _SHAPE_TOKENS / (_SHAPE_TOKENS + reached + rejected)
                 misses = rejected * self._level * weight
+                if _refutes(reached, rejected, 1 - weight):
+                    self._shape_counts[position] = _Rate()
                 self._shape_counts[position].add(reached * weight, misses, fade)
         usual_keep = (1 - 1 / _USUAL_STEPS) ** self._steps
         self._usual.add(drafts - self._ended[0], self._ended[0], usual_keep)
@@ -180,6 +183,11 @@ class BatchAcceptance:
             reach *= rate
             lengths.append(lengths[-1] + reach)
         return lengths
+
+
+def _refutes(hits: int, misses: int, rate: float) -> bool:
+    """A position that was written off is seldom drafted, so fading alone would never clear it."""
+    return hits >= _REFUTING_HITS and hits > _REFUTING_RATIO * rate * (hits + misses)
 
 
 def _odds(rate: float) -> float:

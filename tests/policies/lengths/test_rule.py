@@ -173,6 +173,13 @@ def test_bad_options_are_refused_and_change_nothing(options):
     assert control.status() == before
 
 
+def test_a_position_that_a_large_batch_wrote_off_comes_back_with_other_traffic():
+    engine = ToyEngine(dense, acceptance=(0.75, 0.75, 0.0), batch=256)
+    engine.run(300)
+    engine.acceptance, engine.batch = (0.75,), 8
+    assert engine.share_of_best(engine.run(700)[500:]) > 0.95
+
+
 steps = st.tuples(
     st.floats(0, 1e4),
     st.integers(0, 1024),
