@@ -15,6 +15,7 @@ from policies.requests import CHAT, CODE, MATH, TOOL_USE
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "classifier"
 _WHOLE_WEIGHT = 4.0  # these rows are few, and the nearest to real traffic
+_LANGUAGES = 22  # the technologies start with these
 
 # Ways in which agent prompts describe a tool.
 _TOOL_STYLES = (
@@ -44,6 +45,7 @@ def training_rows() -> list[Row]:
         *composer.agents(),
         *composer.technologies(),
         *composer.numberings(),
+        *composer.programs(),
     ]
 
 
@@ -111,6 +113,13 @@ class _Composer:
             lang, template = self._random.choice(self._all("technology_questions"))
             question = template.format(technology=technology, task=self._pick("tasks", "en"))
             yield _row("technologies", CODE, lang, [question])
+
+    def programs(self) -> Iterator[Row]:
+        """Short requests that open as those for a poem or a letter do."""
+        for _, technology in self._all("technologies")[:_LANGUAGES] * 3:
+            request, program = self._pick("program_requests", "en"), self._pick("programs", "en")
+            question = request.format(technology=technology, program=program)
+            yield _row("programs", CODE, "en", [question])
 
     def numberings(self) -> Iterator[Row]:
         for row in self._random.sample(self._questions, 600):
