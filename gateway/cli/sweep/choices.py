@@ -165,7 +165,12 @@ class Choices:
             return
         for name in dict.fromkeys(asked or own or [each.name for each in recipe_for().methods]):
             models = [each for each, its in zip(written, own, strict=True) if its == name]
-            recipe = catalog.recipe(plain.model) if models else recipe_for(name)
+            try:
+                recipe = catalog.recipe(plain.model) if models else recipe_for(name)
+            except UsageError:
+                if len(asked) < 2:
+                    raise
+                recipe = catalog.recipe(plain.model)  # it fails alone, and the others are measured
             method = recipe.method(name) or catalog.bare_method(name)
             if not models and name != PLAIN:
                 models = [replace(plain, setting=method.setting(method.lengths[0]))]
