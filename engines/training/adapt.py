@@ -34,7 +34,9 @@ def adapted(config: Mapping[str, Any], original: Mapping[str, Any], target: str)
             layer["rope_theta"] = layer["rope_parameters"].get("rope_theta", layer["rope_theta"])
 
     if config["speculators_model_type"] not in BLOCK_METHODS:
-        return {**config, **changes}
+        # It also drops this flag, which vLLM reads from the original.
+        kept = {key: original[key] for key in ("norm_before_residual",) if key in original}
+        return {**config, **changes, **kept}
     # The trainer applies this flag to sliding layers alone: its full layers see the whole block.
     # vLLM applies it to every layer (vllm#56692). With a full layer, they agree only if it is set.
     only_sliding = set(layer.get("layer_types") or ()) == {"sliding_attention"}

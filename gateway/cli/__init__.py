@@ -25,7 +25,7 @@ COMMANDS = {  # and the module of each, whose function of the same name runs it
     "classify": "classify",
     "train-classifier": "train_classifier.command",
     "export": "export",
-    "train": "train",
+    "train": "train.command",
 }
 
 

@@ -1,5 +1,6 @@
 """Advice on one model's pool, in figures and in plain words."""
 
+import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -101,7 +102,8 @@ def weakness_reasons(weakness: Weakness | None, setting: Setting) -> list[str]:
         f"The workload most worth training a drafter for is {weakness.workload}: {setting.label} "
         f"makes {weakness.tokens_per_step:.1f} tokens a step on it, against "
         f"{weakness.best_tokens_per_step:.1f} on its best workload. Closing that gap would save "
-        f"{weakness.saving:.0%} of its decoding steps."
+        f"{weakness.saving:.0%} of its decoding steps. To train one and have it tried: "
+        f"draftgate train DIR --config POLICY --workload {shlex.quote(weakness.workload)} --offer"
     ]
 
 

@@ -39,3 +39,9 @@ def test_the_start_names_the_users_target_and_keeps_its_rope_and_its_weights(tmp
     assert start["transformer_layer_config"]["rope_parameters"] == rope
     assert (tmp_path / "start/model.safetensors").read_text() == "weights"
     assert json.loads((tmp_path / "converted/config.json").read_text()) == config
+
+
+def test_eagle3_keeps_the_place_of_its_norm():
+    converted = DRAFTERS["eagle3"] | {"norm_before_residual": False}
+    assert adapt.adapted(converted, {"norm_before_residual": True}, "mine")["norm_before_residual"]
+    assert not adapt.adapted(converted, {}, "mine")["norm_before_residual"]

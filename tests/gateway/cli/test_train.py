@@ -20,7 +20,7 @@ from gateway.errors import UsageError
 from tests.support import fake_vllm, trainings
 from tests.support.gateways import DRAFTGATE, chat, write_policy
 from tests.support.processes import gone
-from tests.support.records import read_lines, write_lines
+from tests.support.records import read_lines, record, write_lines
 from tests.support.trainings import DRAFTERS, TARGET, model_folder, write_samples
 from tests.support.waiting import wait_for
 
@@ -271,3 +271,20 @@ def test_samples_that_the_trainer_would_drop_are_refused(bench, text, complaint)
     (bench.data / "train.jsonl").write_text(text)
     with pytest.raises(UsageError, match=complaint):
         bench.run("--from-scratch")
+
+
+def test_one_command_goes_from_a_workloads_captures_to_a_candidate(bench):
+    kinds = enumerate(["code", "chat"] * 20)
+    rows = [record(number, model="app", workload=workload) for number, workload in kinds]
+    write_lines(bench.folder / "traffic/capture-1.jsonl", rows)
+    bench.data, bench.policy["capture"] = bench.folder / "new", {"directory": "traffic"}
+    more = ("--from", bench.drafters["eagle3"], "--hidden-states", "offline", "--offer")
+    assert "Exported 18 samples of code" in bench.run("--workload", "Code", *more).stdout
+    [candidate] = load_config(bench.folder / "policy.yaml").tuning.candidates
+    assert candidate.model.startswith(str(bench.data)) and candidate.target == bench.target
+
+    assert "train" in bench.steps()
+    assert "Using the export" in bench.run("--workload", "code", *more).stdout
+    assert not bench.steps()
+    with pytest.raises(UsageError, match="is an export of code"):
+        bench.run("--workload", "chat", *more)

@@ -1,22 +1,19 @@
 """`draftgate train`: fills in what it was not told, trains, and says how to judge the drafter."""
 
-import shlex
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-import yaml
 from pydantic import ByteSize
 
 from engines.launch import catalog, flags
 from engines.launch.catalog import canonical_method
 from engines.launch.command import Launch
-from engines.launch.preflight.machine import this_machine
 from engines.launch.process import free_port
 from engines.training import TrainingError, folder, runner
-from engines.training.dataset import EVAL_PROMPTS, TRAIN, Dataset, read_dataset
+from engines.training.dataset import MANIFEST, TRAIN, Dataset, read_dataset
 from engines.training.models import (
     METHODS,
     DecoderShape,
@@ -27,17 +24,16 @@ from engines.training.models import (
 )
 from engines.training.stages import OWN_FLAGS, Training
 from gateway.cli.console import option, run_resumable, say
+from gateway.cli.export import Export
+from gateway.cli.train import results
 from gateway.config import Config, load_config
-from gateway.config.schema import VERSION
 from gateway.errors import UsageError
+from policies.requests import canonical_name
 from policies.settings import Setting
 
-SWEEP_POLICY = "sweep.yaml"
 MIN_SAMPLES = 10  # the trainer validates on a tenth of them
 
 _UNKNOWN_LAYERS = ("DRAFTER_LAYERS", "LAST_LAYER")
-_SEQUENTIAL_LENGTH = 3  # the trainer unrolls EAGLE-3 and MTP this far by default
-_BLOCK_LENGTH = 7  # fits the smaller of the trainer's default blocks, which is 8
 
 
 class HiddenStates(StrEnum):
@@ -53,6 +49,12 @@ def train(
     ] = None,
     model: Annotated[str | None, option("MODEL", "The target.", default="the exported one")] = None,
     config: Annotated[Path | None, option("FILE", "Launch vLLM as this policy file does.")] = None,
+    workload: Annotated[
+        str | None, option("NAME", "First export it, from that file's captures into DIR.")
+    ] = None,
+    offer: Annotated[
+        bool, typer.Option("--offer", help="Add the drafter to that file's `tuning.candidates`.")
+    ] = False,
     start: Annotated[
         str | None,
         typer.Option("--from", show_default="the published one", help="The drafter to start from."),
@@ -78,9 +80,13 @@ def train(
         raise UsageError("give --from or --from-scratch, not both")
     if from_scratch and method == "mtp":
         raise UsageError("MTP starts from the target's own head; leave out --from-scratch")
+    if (workload or offer) and not config:
+        raise UsageError("--workload and --offer need the gateway's policy file, as --config")
     policy = load_config(config) if config else None
     offline, out = hidden_states is HiddenStates.OFFLINE, out or data / method
     try:
+        if policy and workload:
+            _export(policy, data, canonical_name(workload), model)
         dataset = read_dataset(data)
         engine = _engine(model or dataset.manifest.model, policy, vllm_args, server_gpus)
         if not from_scratch:
@@ -106,12 +112,28 @@ def train(
             _show_commands(training)
         else:
             _run(training, dataset, fits or not check_disk)
-            _write_sweep_policy(training, policy)
-        _show_candidate(training)
+            results.write_sweep_policy(training, policy)
+        results.show_candidate(training)
+        if offer and config and policy and not dry_run:
+            results.offer(training, config, policy)
     except TrainingError as error:
         raise UsageError(str(error)) from None
     except OSError as error:
         raise UsageError(f"{error.filename or out}: {error.strerror}") from None
+
+
+def _export(config: Config, data: Path, workload: str, model: str | None) -> None:
+    """Only once, since a training can't resume on other samples."""
+    if (data / MANIFEST).exists():
+        if (held := read_dataset(data).manifest.workload) != workload:
+            raise UsageError(f"{data} is an export of {held or 'all workloads'}; name a new folder")
+        print(f"Using the export in {data}. For newer traffic, name a new folder.")
+        return
+    if not config.capture.directory:
+        raise UsageError("nothing is captured; add `capture: {directory: traffic}`, and wait")
+    names = [each.served_models[0] for each in config.launches if each.model == model]
+    export = Export(config.capture.directory, data, next(iter(names), model), workload)
+    print(f"Exported {export.run().lines[TRAIN]:,} samples of {workload} to {data}.")
 
 
 def _engine(model: str | None, config: Config | None, args: str, gpus: str) -> Launch:
@@ -202,18 +224,6 @@ def _show_commands(training: Training) -> None:
         print(f"\n# {stage.name}\n{stage.display()}")
 
 
-def _show_candidate(training: Training) -> None:
-    files = ("--config", training.out / SWEEP_POLICY, "--out", training.out / "sweep.csv")
-    sweep = ("draftgate", "sweep", "--prompts", training.data / EVAL_PROMPTS, *files)
-    print("\n# Judge the drafter by its speed on the held-out prompts, not by its loss:")
-    print(shlex.join(map(str, sweep)))
-    method = _trained(training)
-    candidate = method.setting(0).to_config() or {}
-    candidate |= {"lengths": list(method.lengths), "target": training.engine.model}
-    print("\n# Or add it to the policy file, for the tuner to try on live traffic:")
-    print(_as_policy({"tuning": {"candidates": [candidate]}}), end="")
-
-
 def _size(size: int) -> str:
     return ByteSize(size).human_readable(decimal=True, separator=" ")
 
@@ -237,57 +247,3 @@ def _words(text: str, flag: str) -> tuple[str, ...]:
         return words
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
-
-
-def _write_sweep_policy(training: Training, config: Config | None) -> None:
-    """The new drafter beside all that it must beat: no drafter, the pool's, and its own start."""
-    engine, method = training.engine, _trained(training)
-    usual = _BLOCK_LENGTH if method.name in catalog.BLOCK_METHODS else _SEQUENTIAL_LENGTH
-    length = min(usual, method.max_length or usual)
-    launches = config.launches if config else []
-    pool = [each.setting for each in launches if each.model == engine.model]
-    names = {setting: f"pool-{number}" for number, setting in enumerate(pool, 1)}
-    if training.drafter or method.name == "mtp":
-        start = replace(method, checkpoint=training.drafter.name if training.drafter else None)
-        names[start.setting(length)] = "start"
-    names |= {Setting(): "plain", method.setting(length): "trained"}
-    common = {"model": engine.model, "gpus": engine.gpus}
-    policy = {
-        "version": VERSION,
-        "engines": [
-            {"name": name, **common, "speculative": setting.to_config()}
-            | ({"live_length": True} if setting.live else {})
-            for setting, name in names.items()
-        ],
-        "launch": {"command": engine.command, "args": engine.args, "env": dict(engine.env)},
-    }
-    path = training.out / SWEEP_POLICY
-    path.touch(mode=0o600)  # `launch.env` may hold a token
-    path.write_text(_as_policy(policy), "utf-8")
-
-
-def _trained(training: Training) -> catalog.Method:
-    """The target's recipe for the method, with the new drafter and the lengths that it allows."""
-    name, checkpoint = training.method, runner.result(training)
-    is_block = name in catalog.BLOCK_METHODS
-    lengths = catalog.bare_method(name).lengths
-    known = catalog.recipe(training.engine.model).method(name)
-    options = known.options if known else catalog.DRAFT_ATTENTION if this_machine().amd else {}
-    method = catalog.Method(name, str(checkpoint), lengths, None, options)
-    if not is_block or not checkpoint.is_dir():
-        return method
-    config = read_json(str(checkpoint), "config.json")
-    # A block's first position holds the last known token, and may or may not propose one.
-    most = config["block_size"] - (not config.get("sample_from_anchor"))
-    fitting = tuple(length for length in lengths if length <= most) or (most,)
-    return replace(method, lengths=fitting, max_length=most)
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-def _as_policy(sections: dict[str, Any]) -> str:
-    text = yaml.dump(sections, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=1e6)
-    return text.replace("${", "$${")  # or it would be read as a variable

@@ -1,0 +1,1 @@
+"""`draftgate train`: from captured traffic to a drafter that is on trial."""
