@@ -26,6 +26,7 @@ _JUMP = 0.08  # how far the log time of a length that never ran may lie from a s
 _CREDIT = 2.0  # steps' worth of tokens that may be spent ahead of that on a promising length
 _NEW_LOAD_CREDIT = 1.0  # and those forgiven at each load that is new, where most is to be learned
 _HOPELESS = 0.3  # length 0 is not tried at a new load where its score is this far below the best
+_FAR_HOPE = 0.1  # a length that may be this much better is tried before the neighbours
 _PASSING = 0.03  # a batch that grows or shrinks by this share at each choice is only passing
 _SMALL_BATCH = 16  # up to here, one request that ends moves it by more than that
 _IDLE_STEPS = 1.5  # of each request: the step of its prefill, and half of its last
@@ -138,9 +139,6 @@ class LengthRule:
 
         tried = self._times.tried(*self._load)
         neighbours = [index for index in (top + 1, top - 1) if 0 <= index < len(allowed)]
-        for index in neighbours + [0] * (scores[top] - scores[0] < _HOPELESS):
-            if allowed[index] not in tried:
-                return allowed[index]  # its time is only a guess from the others, and curves jump
         errors, hopes = self._times.errors(*self._load, blends, blends[top]), []
         for length, score, error in zip(allowed, scores, errors, strict=True):
             variance = error**2 + self._acceptance.error(tokens, self.best, length) ** 2
@@ -151,6 +149,11 @@ class LengthRule:
             return _HOLD * min(loss * exp(log_times[other] - log_times[top]), 1.0)
 
         other = max(range(len(allowed)), key=hopes.__getitem__)
+        # One try far away tells the slope, where a walk through slow steps would take many.
+        far = [other] * (self._load[0] > _SMALL_BATCH and hopes[other] - scores[top] > _FAR_HOPE)
+        for index in far + neighbours + [0] * (scores[top] - scores[0] < _HOPELESS):
+            if allowed[index] not in tried:
+                return allowed[index]  # its time is only a guess from the others, and curves jump
         if other == top and not self._hope_debt:  # allowance to spare, for one that never ran
             untried = [index for index, length in enumerate(allowed) if length not in tried]
             other = max(untried, key=hopes.__getitem__, default=top)
