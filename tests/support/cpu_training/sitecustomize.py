@@ -1,7 +1,7 @@
 """Lets vLLM's hidden-states connector and the `speculators` trainer run without a GPU.
 
-Both address a GPU by name, for copying and waiting only. With this folder on PYTHONPATH, those
-calls go to the CPU or do nothing. No arithmetic is changed.
+Both address a GPU by name, for copying, casting and waiting. With this folder on PYTHONPATH, those
+calls go to the CPU or do nothing.
 """
 
 import functools
@@ -44,6 +44,11 @@ def forcing(function, **fixed):
     return lambda *args, **options: function(*args, **options | fixed)
 
 
+def on_cpu(start):
+    return lambda self, device_type, *args, **options: start(self, "cpu", *args, **options)
+
+
+torch.autocast.__init__ = on_cpu(torch.autocast.__init__)
 torch.cuda.Event = Finished
 torch.cuda.__class__ = KeepsEvent
 torch.empty_like = forcing(torch.empty_like, pin_memory=False)
