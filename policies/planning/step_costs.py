@@ -17,7 +17,7 @@ from math import exp, hypot, log, sqrt
 
 import numpy as np
 
-from policies.planning.evidence import Evidence, nearest
+from policies.planning.evidence import Evidence, alike, nearest
 from policies.planning.forecasts import BATCHES, Array
 from policies.planning.lengths import drafts_a_block, family, looks_up, varies_with_load
 from policies.settings import Setting
@@ -73,6 +73,7 @@ class StepCosts:
         self._costs = _EACH + 1 + 4 * len(drafters)
         self._settings = {each: self._costs + at for at, each in enumerate(verified)}
         self._fit(evidence)
+        self._timed = {seen.setting for seen in evidence if alike(seen.batch, batch)}
 
     def of(self, setting: Setting, context: float, prefilled: float, depth: float) -> StepCost:
         """For sequences that hold `context` tokens, and each bring `prefilled` to a step."""
@@ -85,8 +86,15 @@ class StepCosts:
             self._amounts(setting, drafted, BATCHES, 0, 0) @ costs,
             float((self._amounts(setting, drafted, 0, 1, 0) - idle) @ costs),
             float((self._amounts(setting, drafted, 0, 0, 1, depth) - idle) @ costs),
-            sqrt(max(float(gradient @ self._covariance @ gradient), 0.0)),
+            hypot(sqrt(max(gradient @ self._covariance @ gradient, 0.0)), self._misfit(setting)),
         )
+
+    def _misfit(self, setting: Setting) -> float:
+        """A trend that was far out for one length at this load may be as far out for the others."""
+        if setting in self._timed:
+            return 0.0
+        kin = [self._settings[each] for each in self._timed if family(each) == family(setting)]
+        return max(float(np.abs(self._mean[kin]).max(initial=0)) - _SCATTER, 0.0)
 
     def _amounts(
         self,

@@ -216,3 +216,13 @@ def test_a_passing_peak_and_idle_spells_do_not_move_the_usual_load():
     for second, load in enumerate([10] * 500 + [400] * 60 + [0] * 900):
         loads.add(load, second)
     assert (loads.usual(600), loads.peak(570), loads.peak(1400)) == (10, 400, 0)
+
+
+def test_a_length_far_faster_than_its_drafters_trend_gets_the_others_tried():
+    known = [evidence(each, n) for each in (PLAIN, mtp(2), mtp(3), mtp(5)) for n in (2, 16)]
+    known += [evidence(PLAIN, 128), evidence(mtp(1), 128, slower=0.7)]
+    pool = [mtp(1)] * 4
+    plan = Plan(replace(situation(pool, LENGTHS, load=512), evidence=tuple(known)))
+    assert plan.performances[mtp(3)].error > 0.2 > 0.03 > plan.performances[mtp(1)].error
+    setting, hoped = plan.most_promising(pool)
+    assert setting.method == "mtp" and hoped > 1.1
