@@ -289,6 +289,8 @@ def _check(scheduler: Any) -> None:
         raise _StandAside(
             "on the V1 model runner, a step with no drafts can corrupt a hybrid model's state"
         )
+    if config.model_config.is_hybrid and config.device_config.device_type == "cpu":
+        raise _StandAside("on a CPU, a shorter draft can corrupt a hybrid model's state")
 
 
 def _graphs(scheduler: Any) -> Graphs:

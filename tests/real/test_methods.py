@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from engines.plugin.protocol import MIDDLEWARE, ROUTE, SCHEDULER
 from loadtests.drafters import rig
 from loadtests.drafters.prompts import prompts
 from policies.requests import CODE, WORKLOADS
@@ -78,7 +79,8 @@ def train(home, model, *flags, trainer):
 
 def on_v2_runner():
     triton = subprocess.check_output([ROOT / "scripts/install-triton"], text=True).strip()
-    return {"env": {"PYTHONPATH": f"{ROOT / 'tests/support/triton_interpreter'}:{triton}"}}
+    path = f"{ROOT / 'tests/support/triton_interpreter'}:{triton}"
+    return {"env": {"PYTHONPATH": path, "VLLM_USE_V2_MODEL_RUNNER": "1"}}
 
 
 def answers(http, model, texts=HELD_OUT):
@@ -103,7 +105,7 @@ def counts(replies, name):
         ("qwen", "V1"),
         ("gemma", "V1"),
         *(pytest.param(name, "V1", marks=slow) for name in ("eagle3", "dflash")),
-        *(pytest.param(name, "V2", marks=slow) for name in ("qwen", "hybrid", "gemma")),
+        *(pytest.param(name, "V2", marks=slow) for name in ("qwen", "gemma")),
         *(pytest.param(name, "V2", marks=slow) for name in NEW_WEIGHTS),
     ],
 )
@@ -139,6 +141,25 @@ def test_it_serves_learns_changes_length_and_answers_as_plain(engine_of, tmp_pat
         assert (after["pid"], after["length"]["mode"]) == (before["live"]["pid"], "live")
     logs = "".join(path.read_text() for path in tmp_path.rglob("*.log"))
     assert ("Using V2 Model Runner" in logs) == (runner == "V2")
+
+
+@slow
+def test_a_hybrid_model_keeps_its_length_on_a_cpu_and_answers_as_plain(engine_of, tmp_path):
+    """There a shorter draft gave other text, or killed the engine. `check` refuses `live_length`,
+    so the plugin is loaded by hand."""
+    entry = engine_of("hybrid")
+    plugin = f"--scheduler-cls {SCHEDULER} --middleware {MIDDLEWARE}"
+    loaded = entry | {"name": "loaded", "args": f"{entry['args']} {plugin}"} | on_v2_runner()
+    loaded["env"]["PYTHONPATH"] += f":{ROOT}"
+    pool = [entry | {"name": "plain", "speculative": None}, loaded]
+    with rig.gateway(rig.policy(tmp_path, pool)) as http:
+        engines = rig.engines(http)
+        with direct(engines["plain"]) as plain, direct(engines["loaded"]) as own:
+            assert own.post(ROUTE, json={"length": 1}).status_code == 409
+            assert "on a CPU" in own.get(ROUTE).json()["reason"]
+            replies = answers(own, entry["model"])
+            assert texts(replies) == texts(answers(plain, entry["model"]))
+            assert rig.acceptance_length(replies) > 2
 
 
 @slow

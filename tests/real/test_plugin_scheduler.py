@@ -121,7 +121,7 @@ def test_an_error_in_the_plugin_gives_stock_scheduling_and_is_reported(scenario)
 def test_on_a_hazard_it_stands_aside_and_says_why(scenario):
     for hazard, run in scenario("hazards").items():
         assert run["status"]["mode"] == "fixed"
-        assert hazard.lower() in run["status"]["reason"]
+        assert hazard.lower() in run["status"]["reason"].lower()
         assert set(drafted(run)) == {7}
         assert run["made"] == {"a": 30}
 

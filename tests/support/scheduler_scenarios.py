@@ -192,12 +192,14 @@ def hazards(is_async):
 
     with patch.object(Scheduler, "schedule", deaf):
         results["dynamic_sd_lookup"] = run(engine_config(is_async))
-    engine = start(engine_config(is_async))
-    hybrid = patch.object(type(engine.scheduler.vllm_config.model_config), "is_hybrid", True)
-    with hybrid, patch.object(plugin, "_on_v2", lambda _: False):
-        engine.scheduler.draftgate = plugin._Guard(engine.scheduler)
-    engine.add("a", 30, 30)
-    return results | {"hybrid": drive(engine)}
+    for cause, on_v2 in (("V1 model runner", False), ("on a CPU", True)):
+        engine = start(engine_config(is_async))
+        hybrid = patch.object(type(engine.scheduler.vllm_config.model_config), "is_hybrid", True)
+        with hybrid, patch.object(plugin, "_on_v2", return_value=on_v2):
+            engine.scheduler.draftgate = plugin._Guard(engine.scheduler)
+        engine.add("a", 30, 30)
+        results[cause] = drive(engine)
+    return results
 
 
 def graphs():

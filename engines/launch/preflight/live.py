@@ -42,11 +42,15 @@ def _hazards(
         yield ERROR, f"the plugin is a scheduler class too; remove --scheduler-cls, {_OR_OFF}"
     if "--diffusion-config" in flags or "Diffusion" in str(dig(target.config, "architectures")):
         yield ERROR, "a diffusion model has a scheduler of its own; remove `live_length`"
-    if _on_v1_runner(launch, vllm):
+    if vllm and vllm.on_cpu:
+        if _is_hybrid(target):
+            cause = "on a CPU, a shorter draft can corrupt a hybrid model's state"
+            yield ERROR, f"{cause}; remove `live_length`"
+    elif _on_v1_runner(launch, vllm):
         if _is_hybrid(target):
             cause = "on vLLM's V1 model runner, a step with no drafts can corrupt a hybrid model"
-            yield ERROR, f"{cause}; use the V2 runner, {_OR_OFF}"
-        elif "--enforce-eager" not in flags and not (vllm and vllm.on_cpu):
+            yield ERROR, f"{cause}; use the V2 runner (VLLM_USE_V2_MODEL_RUNNER=1), {_OR_OFF}"
+        elif "--enforce-eager" not in flags:
             cause = "this engine uses vLLM's V1 model runner, where a changing length costs it"
             yield WARNING, f"{cause} its full graphs; compare it with a fixed length"
     if SCHEDULE_KEY in config:
@@ -63,7 +67,7 @@ def _on_v1_runner(launch: Launch, vllm: Installation | None) -> bool:
         return False
     if chosen := launch.environment().get("VLLM_USE_V2_MODEL_RUNNER"):
         return chosen == "0"
-    return bool(vllm and (vllm.on_cpu or launch.setting.method in _V1_METHODS))
+    return bool(vllm and launch.setting.method in _V1_METHODS)
 
 
 def _is_hybrid(target: Checkpoint) -> bool:

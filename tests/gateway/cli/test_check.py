@@ -211,6 +211,14 @@ def test_a_hybrid_model_is_live_only_on_the_v2_runner():
     assert "can corrupt a hybrid model" in errors()
 
 
+def test_a_hybrid_model_is_never_live_on_a_cpu(monkeypatch):
+    vllm = machine.Installation("0.32.0+cpu", frozenset({"ngram"}), frozenset(LIVE["speculative"]))
+    monkeypatch.setattr(pool, "find_installation", lambda launch: vllm)
+    hybrid = {"model": checkpoint("m", text_config={"layer_types": ["linear_attention"]})}
+    write(LIVE | hybrid | {"env": {"VLLM_USE_V2_MODEL_RUNNER": 1}})
+    assert "on a CPU, a shorter draft can corrupt" in errors()
+
+
 def test_a_container_needs_the_plugin_mounted():
     write(LIVE, launch={"command": "docker run image"})
     assert "PYTHONPATH will not reach the engine" in remarks()
