@@ -146,6 +146,18 @@ def may_lack_pods(deployment: Json) -> bool:
     return lacking and deployment["spec"]["replicas"] > 0
 
 
+def waits_for_room(deployment: Json, pods: list[Json]) -> bool:
+    """Whether a new pod lacks a GPU or quota that no old one is giving up, while enough serve.
+
+    The pods are counted here, since the Deployment's own count lags behind them.
+    """
+    refused = condition(deployment, "ReplicaFailure").get("status") == "True"
+    whole = sum(map(is_ready, pods)) >= deployment["spec"]["replicas"]
+    return (
+        whole and not any(map(is_leaving, pods)) and (refused or any(map(is_unschedulable, pods)))
+    )
+
+
 def is_stuck(deployment: Json) -> bool:
     late = condition(deployment, "Progressing").get("reason") == "ProgressDeadlineExceeded"
     return _is_observed(deployment) and late

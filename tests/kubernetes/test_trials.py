@@ -28,6 +28,7 @@ SLOWLY = {"trial_uptime": 600}  # a trial then stays in its comparison
 def _short_notice(monkeypatch):
     """The only balancer is the gateway itself, which counts its own requests to a canary."""
     monkeypatch.setattr(canaries, "_NOTICE", 0.3)
+    monkeypatch.setattr(canaries, "_SETTLES", 1)
 
 
 def speculates(pod):

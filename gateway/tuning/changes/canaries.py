@@ -41,6 +41,7 @@ log = logging.getLogger("draftgate")
 T = TypeVar("T")
 
 _NOTICE = 2.0  # seconds for every balancer to learn that a pod is not ready
+_SETTLES = 2.0  # seconds; a rollout may create a pod just before it ends the one that makes room
 _HURRY = 3.0  # seconds that a stopping gateway spends on tidying up
 _APPEARS = 30.0  # seconds for a pod to show in the watch, or a ready one in the pool
 _REFUSALS = 5  # in a row; a server that has just started has not read its roles yet
@@ -211,18 +212,15 @@ class Canary:
             waited = waited + POLL * (not self._cluster.problem) if progress == before else 0.0
             if now["spec"].get("paused") or waited > now["spec"]["progressDeadlineSeconds"]:
                 return
-            if self._pod() and self._blocks(now):
+            if self._pod() and self._blocks(now, waited):
                 await self._remove_canary(hurry=False)
             before = progress
             await asyncio.sleep(POLL)
 
-    def _blocks(self, now: Json) -> bool:
+    def _blocks(self, now: Json, stalled: float) -> bool:
         """Whether the Deployment has been scaled, or waits for the canary's GPU or quota."""
-        wanted = now["spec"]["replicas"]
-        refused = condition(now, "ReplicaFailure").get("status") == "True"
-        short = refused or any(map(objects.is_unschedulable, self._replicas()))
-        whole = at(now, "status", "availableReplicas", default=0) >= wanted
-        return wanted != self._deployment.replicas or (whole and short)
+        waits = stalled >= _SETTLES and objects.waits_for_room(now, self._replicas())
+        return waits or now["spec"]["replicas"] != self._deployment.replicas
 
     async def _take_back(self, deployment: Deployment) -> None:
         def patch(fresh: Deployment) -> Json | None:
