@@ -22,9 +22,12 @@ class Holdouts:
     def __init__(self, fleet: Fleet, router: Router, leads: bool, warn: Warn) -> None:
         self.holdout = Holdout(0.0)
         self._fleet, self._router, self._leads, self._warn = fleet, router, leads, warn
+        self._pin_ends: dict[str, float] = {}  # by engine, on the monotonic clock
 
     async def follow(self, may_pin: bool) -> None:
         held, pins, problems = set(), [], []
+        now = time.monotonic()
+        self._pin_ends = {name: end for name, end in self._pin_ends.items() if end > now}
         for upstreams in pools.group(self._fleet).values() if self.holdout.share else ():
             serving = {each.name: each for each in upstreams if each.in_service}
             plain = [name for name, each in serving.items() if each.plain]
@@ -34,9 +37,11 @@ class Holdouts:
             spell = self.holdout.at(time.time(), able, len(serving))
             if not spell or len(plain) == len(serving):
                 continue
-            upstream = serving[spell.engine]
+            # An engine that joins or leaves changes whose turn it is, but not a spell under way.
+            begun = (each for name, each in serving.items() if name in self._pin_ends)
+            upstream = next(begun, serving[spell.engine])
             if upstream.plain or pools.is_pinned(upstream):
-                held.add(spell.engine)
+                held.add(upstream.name)
             elif self._leads and may_pin and spell.seconds_left > _LEAST_PIN * self.holdout.spell:
                 pins.append(self._pin(upstream, spell.seconds_left))
         self._router.held_out = held
@@ -49,6 +54,7 @@ class Holdouts:
         try:
             if upstream.length.mode == LIVE:
                 await upstream.pin(0, seconds)
+                self._pin_ends[upstream.name] = time.monotonic() + seconds
             self._warn("holdout pin", None)
         except (PinRefused, EngineError) as error:
             self._warn("holdout pin", f"The holdout can't set {upstream.name} to length 0: {error}")

@@ -1,12 +1,15 @@
 """The headline of a running gateway. tests/policies/accounting checks its accuracy."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from gateway.config import load_config
 from gateway.monitoring import verdicts
+from gateway.monitoring.savings import holdouts, service
 from policies.settings import Setting
 from tests.support.gateways import CHAT, chat, policy, write_policy
 from tests.support.monitoring import DRAFTING, PLAIN, emulated, scrape, send_each_workload, send_mix
@@ -33,10 +36,11 @@ async def seen(gateway, holds, traffic=None):
 
 async def test_a_plain_engine_that_has_left_still_gives_an_estimate(judged, tmp_path):
     gateway = await judged()
-    before = await overview(gateway)
+    before = await seen(
+        gateway, lambda state: {w["best_engine"] for w in state["by_workload"].values()} == {"b"}
+    )
     assert before["overall"]["low"] < before["overall"]["speedup"] < before["overall"]["high"]
     assert sum(each["share"] for each in before["by_workload"].values()) == pytest.approx(1)
-    assert {each["best_engine"] for each in before["by_workload"].values()} == {"b"}
 
     kept = {"name": "b", "url": before["engines"][1]["url"], "speculative": DRAFTING.to_config()}
     gateway.gateway.reconfigure(load_config(write_policy(tmp_path, policy([kept]))))
@@ -106,6 +110,30 @@ async def test_a_gateway_without_traffic_learns_from_the_engines(stack, serve):
     assert (await scrape(gateway)).sum("requests_total") == 0
 
 
+@pytest.fixture
+def first_spell(monkeypatch):
+    """Spells follow the wall clock, and none begins near its end."""
+    monkeypatch.setattr(holdouts, "time", SimpleNamespace(time=lambda: 0, monotonic=time.monotonic))
+
+
+@pytest.mark.usefixtures("first_spell")
+async def test_an_engine_that_joins_during_a_spell_is_not_pinned_too(stack, serve, tmp_path):
+    a, b = [await emulated(stack, LIVE, scale=0.05) | {"name": name} for name in "ab"]
+    holdout = {"share": 0.5, "spell": 3600}
+    gateway = await serve(b, holdout=holdout)
+
+    def modes(state):
+        return {each["name"]: each["length"]["mode"] for each in state["engines"]}
+
+    await seen(gateway, lambda state: modes(state) == {"b": "pinned"})
+    both = policy([a, b], holdout=holdout, limits={"probe_interval": 0.05})
+    gateway.gateway.reconfigure(load_config(write_policy(tmp_path, both)))
+    await seen(gateway, lambda state: modes(state)["a"] != "fixed")
+    await asyncio.sleep(3 * service.LOOK)
+    assert modes(await overview(gateway)) == {"a": "live", "b": "pinned"}
+
+
+@pytest.mark.usefixtures("first_spell")
 @pytest.mark.parametrize("bypassed", [False, True])
 async def test_a_holdout_pins_a_live_engine_for_its_spell_and_is_named(stack, serve, bypassed):
     entries = [await emulated(stack, LIVE, scale=0.05) for _ in range(2)]
