@@ -46,6 +46,7 @@ def training_rows() -> list[Row]:
         *composer.technologies(),
         *composer.numberings(),
         *composer.programs(),
+        *composer.everyday_figures(),
     ]
 
 
@@ -113,6 +114,11 @@ class _Composer:
             lang, template = self._random.choice(self._all("technology_questions"))
             question = template.format(technology=technology, task=self._pick("tasks", "en"))
             yield _row("technologies", CODE, lang, [question])
+
+    def everyday_figures(self) -> Iterator[Row]:
+        """Requests for advice that open as a word problem does."""
+        for lang, template in self._all("everyday_figures") * 3:
+            yield _row("everyday", CHAT, lang, [template.format(n=self._random.randint(2, 9))])
 
     def programs(self) -> Iterator[Row]:
         """Short requests that open as those for a poem or a letter do."""
