@@ -1,5 +1,7 @@
 """The gateway launches vLLM, from an environment without draftgate, with a live draft length."""
 
+import pytest
+
 from tests.support.gateways import CHAT, ROOT, GatewayProcess, chat
 from tests.support.programs import cpu_vllm_env
 from tests.support.waiting import wait_for
@@ -7,6 +9,7 @@ from tests.support.waiting import wait_for
 COPY = chat("Repeat: " + "one two three four five " * 6, max_tokens=24, temperature=0)
 
 
+@pytest.mark.slow
 def test_a_launched_engine_is_pinned_and_released_without_a_restart(tmp_path):
     config = ROOT / "examples/cpu-live.yaml"
     with GatewayProcess(tmp_path, "--config", config, env=cpu_vllm_env()) as gateway:

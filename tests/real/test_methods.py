@@ -103,8 +103,7 @@ def counts(replies, name):
     ("name", "runner"),
     [
         ("qwen", "V1"),
-        ("gemma", "V1"),
-        *(pytest.param(name, "V1", marks=slow) for name in ("eagle3", "dflash")),
+        *(pytest.param(name, "V1", marks=slow) for name in ("gemma", "eagle3", "dflash")),
         *(pytest.param(name, "V2", marks=slow) for name in ("qwen", "gemma")),
         *(pytest.param(name, "V2", marks=slow) for name in NEW_WEIGHTS),
     ],
