@@ -17,6 +17,9 @@ _RECENT_STEPS = 64  # about the life of an answer of 200 tokens
 _USUAL_STEPS = 300  # several such lives
 _SHAPE_TOKENS = 1000  # draft tokens remembered at each position, for an error of 1.5 points
 _HINT_TOKENS = 8  # what a hint is worth: requests of one workload differ by about 0.15
+# What earlier traffic is worth: workloads differ by about 0.2. It does not grow with the batch,
+# since a change of mix moves all requests the same way.
+_USUAL_TOKENS = 4
 _PRODUCT_TOKENS = 50  # what the product is worth, against a position's own recent tokens
 _NEIGHBOUR_TOKENS = 3  # what the position before is worth
 _REFUTING_HITS, _REFUTING_RATIO = 5, 4  # times those expected; by chance under once in 100
@@ -124,7 +127,7 @@ class BatchAcceptance:
         self._undrafted = self._steps = 0
         self._remaining, self.stale = 1.0, False
 
-        prior_weight = _HINT_TOKENS * (len(self._hints) + 1)
+        prior_weight = _HINT_TOKENS * self._hinted + _USUAL_TOKENS
         usual_share = self._usual_drafts.toward(1.0, 1)
         self.drafted_share = self._recent_drafts.toward(usual_share, prior_weight)
         self._fit_shape()

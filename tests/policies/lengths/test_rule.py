@@ -79,6 +79,25 @@ def test_hints_set_the_length_before_any_draft_is_verified():
     assert first_length(0.95) >= 6
 
 
+@pytest.mark.parametrize("batch", [8, 16])
+@pytest.mark.parametrize(("before", "accepted", "expected"), [(0.97, 1, 1.25), (0.1, 3, 1.75)])
+def test_a_new_batch_without_hints_outweighs_the_last_within_a_few_steps(
+    batch, before, accepted, expected
+):
+    engine = ToyEngine(lambda batch, drafts: 0.01, batch=batch, acceptance=(before,))
+    engine.run(400)
+    rule = engine.control.rule
+    for name in range(2000):
+        rule.leave(name)
+    for name in range(batch):
+        rule.join(f"new {name}")
+    rule.skip()
+    outcomes = {(1, 1): batch * accepted // 4, (1, 0): batch * (4 - accepted) // 4}
+    for _ in range(9):
+        rule.observe(StepResult(0.01, rule.choose(batch, 500, allowed=(1,)), outcomes, 500))
+    assert rule.acceptance_lengths[1] == pytest.approx(expected, abs=0.06)
+
+
 def test_a_machine_that_changes_speed_is_not_taken_for_a_better_length():
     engine, lengths = ToyEngine(dense, batch=64), []
     engine.run(300)
