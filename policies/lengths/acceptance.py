@@ -50,6 +50,7 @@ class BatchAcceptance:
         self.turnover = 0.0  # requests that end, for each token made
         self._longest = longest
         self._left = self._made = 0.0  # fading counts of those two
+        self._counting = True  # False while steps pass unseen, as under a pin
         self._hints: dict[Hashable, float | None] = {}
         self._hint_sum, self._hinted = 0.0, 0
         self._own: dict[Hashable, _Rate] = {}  # at the first position, for `slow_lengths`
@@ -76,7 +77,7 @@ class BatchAcceptance:
     def leave(self, request: Hashable) -> None:
         if request not in self._hints:
             return
-        self._left += 1
+        self._left += self._counting
         self._remaining *= 1 - 1 / len(self._hints)
         self.stale |= self._remaining < 0.7
         self._own.pop(request, None)
@@ -87,6 +88,7 @@ class BatchAcceptance:
     def add(self, outcomes: Outcomes, length: int) -> None:
         """Count one step, whose drafts were asked to have this length."""
         self._steps += 1
+        self._counting = True
         self._made += sum([(accepted + 1) * n for (_, accepted), n in outcomes.items()])
         if not length:
             return
@@ -97,6 +99,10 @@ class BatchAcceptance:
             self._ended[accepted] += requests
             if accepted < length:  # a draft that ran out early is as good as rejected there
                 self._rejected[accepted] += requests
+
+    def skip(self) -> None:
+        """A step's tokens go uncounted, and so must the requests that end with it."""
+        self._counting = False
 
     def add_own(self, request: Hashable, accepted: bool) -> None:
         if request in self._hints:

@@ -110,6 +110,7 @@ class LengthRule:
     def skip(self) -> None:
         """A step has passed that the rule did not choose."""
         self._drafted, self._held = None, _HOLD
+        self._acceptance.skip()
 
     def step_times(self) -> dict[int, float]:
         """Seconds a step without prefill, by length, for those measured at the present load."""

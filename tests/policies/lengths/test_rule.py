@@ -168,6 +168,15 @@ def test_a_pin_holds_from_the_next_step_until_it_is_released():
     assert engine.share_of_best(engine.run(50)) > 0.95
 
 
+def test_requests_that_end_under_a_pin_are_not_taken_for_short_answers():
+    engine = ToyEngine(lambda batch, drafts: 0.01 * (1 + 0.3 * drafts), batch=8, acceptance=(0.97,))
+    assert mode(engine.run(400)[300:]) == 7
+    engine.control.configure({"length": 0})
+    engine.run(20_000)
+    engine.control.configure({"length": None})
+    assert mode(engine.run(60)) == 7
+
+
 def test_draft_latency_is_measured_against_length_0():
     engine = ToyEngine(experts, batch=4)
     engine.run(2000)
