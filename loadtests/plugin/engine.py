@@ -169,7 +169,7 @@ def report(runs: Runs) -> bool:
         met &= ratio > 1 if name == "overall" else ratio >= TARGET
         speeds = " | ".join(f"{_speed(row[arm]):.1f}" for arm in arms)
         length = sum(run.length for run in row[None]) / len(rounds)
-        print(f"| {name} | {speeds} | {length:.1f} | {ratio:.2f} | {_by_round(row[None], best)} |")
+        print(f"| {name} | {speeds} | {length:.1f} | {ratio:.3f} | {_by_round(row[None], best)} |")
     equal = [
         ours == theirs
         for phase in runs.values()
