@@ -227,7 +227,15 @@ async def test_a_candidate_that_hangs_while_loading_does_not_hold_up_a_reload(po
         reload(gateway, policy_file(hanging, max_num_seqs=64))
         supervisors = gateway.gateway.launcher.supervisors
         await until(lambda: "64" in supervisors["b"].launch.args, timeout=60)
-        assert "reload" in await rolled_back(gateway)
+        reloaded = supervisors["b"]
+        assert reloaded.launch.setting == Setting()
+        await until(lambda: reloaded.starts and len(decisions(gateway)) > 1, timeout=60)
+        # The tuner or the launcher may see the reload first, and another trial may follow.
+        ending = gateway.gateway.tuner.report()["decisions"][-2]
+        assert (ending["action"], ending["to"], ending["reason"]) in [
+            ("roll_back", "plain", "a reload has changed the launched engines"),
+            ("abandon", "plain", "its entry in the policy file changed"),
+        ]
 
 
 async def test_a_candidate_that_is_removed_from_the_file_during_its_trial_is_not_kept(policy_file):
